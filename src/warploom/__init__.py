@@ -1,0 +1,1 @@
+"""A tile language, compiler, simulator and GEMM library for GPU tensor cores."""
