@@ -1,0 +1,1 @@
+"""The `warploom` command: demonstrations, benchmarks and reports."""
