@@ -1,0 +1,1 @@
+"""From thread IR to C++, and from C++ to machine code."""

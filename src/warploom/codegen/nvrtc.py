@@ -1,0 +1,86 @@
+"""CUDA C++ to a cubin, by NVRTC."""
+
+from __future__ import annotations
+
+import functools
+import re
+import subprocess
+import tempfile
+from typing import Any
+
+from warploom.codegen.binary import Binary
+from warploom.errors import CompileError, ToolchainError
+from warploom.targets import Target
+
+
+def build(source: str, target: Target) -> Binary:
+    nvrtc = _library()
+    options = [option.encode() for option in _options(target)]
+    program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)  # releases the GIL
+        log = _read(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).decode().rstrip("\0\n")
+        if status == nvrtc.nvrtcResult.NVRTC_ERROR_COMPILATION:
+            raise CompileError(f"NVRTC rejected the source for {target}:\n{log}")
+        if status:
+            raise ToolchainError(f"NVRTC cannot build for {target} ({status.name}):\n{log}")
+        image = _read(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+    return Binary(
+        image,
+        registers=max(map(int, re.findall(r"Used (\d+) registers", log)), default=0),
+        spill_bytes=max(map(int, re.findall(r"(\d+) bytes (?:stack frame|spill stores)", log)), default=0),
+        notices=tuple(re.findall(r"\(C75\d\d\).*", log)),
+    )
+
+
+@functools.cache
+def version(target: Target) -> str:
+    _, major, minor = _library().nvrtcVersion()
+    return " ".join([f"NVRTC {major}.{minor}", *_options(target)])
+
+
+def disassemble(binary: Binary) -> str:
+    _library()
+    from cuda.pathfinder import find_nvidia_binary_utility
+
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(binary.image)
+        cubin.flush()
+        command = [find_nvidia_binary_utility("nvdisasm") or "nvdisasm", "--print-code", cubin.name]
+        try:
+            return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        except FileNotFoundError:
+            raise ToolchainError("reading a cubin needs nvdisasm: pip install nvidia-cuda-nvdisasm") from None
+        except subprocess.CalledProcessError as error:
+            raise ToolchainError(f"nvdisasm cannot read the cubin:\n{error.stderr}") from None
+
+
+def _options(target: Target) -> list[str]:
+    # A hit in NVRTC's own cache comes without the log that the resource counts are read from.
+    return [f"--gpu-architecture={target.name}", "--std=c++17", "--ptxas-options=-v", "--no-cache"]
+
+
+@functools.cache
+def _library() -> Any:
+    try:
+        from cuda.bindings import nvrtc
+
+        nvrtc.nvrtcVersion()  # the first call is what loads libnvrtc
+    except (ImportError, RuntimeError) as error:
+        raise ToolchainError("building for NVIDIA needs NVRTC: install the extra, pip install '.[nvidia]'") from error
+    return nvrtc
+
+
+def _read(program: Any, get_size: Any, get: Any) -> bytes:
+    buffer = bytearray(_checked(get_size(program)))
+    _checked(get(program, buffer))
+    return bytes(buffer)
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    status, *values = result
+    if status:
+        raise ToolchainError(f"NVRTC failed with {status.name}")
+    return values[0] if values else None
