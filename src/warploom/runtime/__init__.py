@@ -1,0 +1,1 @@
+"""Calling kernels: scripts, tuning, the disk cache and the GPU drivers."""
