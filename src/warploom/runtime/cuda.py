@@ -1,0 +1,213 @@
+"""Launches through the CUDA driver API.
+
+A launch is the hot path of every eager call, so all that can be is packed beforehand. The driver's functions get no
+`argtypes`, which would slow each call: anything wider than a C int is passed as a ctypes object.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import math
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from ctypes import byref, c_int, c_uint, c_uint64, c_void_p
+from dataclasses import dataclass
+
+import torch
+
+from warploom.errors import LaunchError, ToolchainError
+from warploom.ir.launch import Launch, TensorMap
+from warploom.runtime.parameters import Parameters
+
+# From cuda.h, under their names there less the prefix.
+FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
+FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED = 14
+LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION = 4
+LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 6
+STREAM_CAPTURE_MODE_RELAXED = 2
+TENSOR_MAP_DATA_TYPE = {1: 0, 2: 1, 4: 2, 8: 4}  # the unsigned integer of so many bytes
+TENSOR_MAP_SWIZZLE = {0: 0, 32: 1, 64: 2, 128: 3}
+TENSOR_MAP_INTERLEAVE_NONE = 0
+TENSOR_MAP_L2_PROMOTION_L2_256B = 3
+TENSOR_MAP_FLOAT_OOB_FILL_NONE = 0  # zeros
+
+_PORTABLE_CLUSTER_BLOCKS = 8
+
+
+class _LaunchAttribute(ctypes.Structure):
+    _fields_ = (("id", c_int), ("pad", c_int), ("value", c_uint * 16))
+
+
+class _LaunchConfig(ctypes.Structure):
+    _fields_ = (
+        ("grid", c_uint * 3),
+        ("block", c_uint * 3),
+        ("shared_bytes", c_uint),
+        ("stream", c_void_p),
+        ("attributes", ctypes.POINTER(_LaunchAttribute)),
+        ("attribute_count", c_uint),
+    )
+
+
+@dataclass
+class _Function:
+    handle: c_void_p
+    shared_bytes: int = 0  # the most that it has been allowed
+
+
+_functions: dict[tuple[bytes, str, int], _Function] = {}
+_loading = threading.Lock()
+
+
+def pack(image: bytes, name: str, launch: Launch, device: int) -> Callable[[Sequence[int]], None]:
+    """A function that launches the kernel on the tensors at some addresses, for one thread to use."""
+    function = _load(image, name, launch, device)
+    driver, context, current_stream = _driver(), _primary_context(device).value, torch._C._cuda_getCurrentRawStream
+    get_context, launch_kernel = driver.cuCtxGetCurrent, driver.cuLaunchKernelEx
+    config, parameters, current = _config(launch), Parameters(launch.arguments), c_void_p()
+    config_ref, current_ref = byref(config), byref(current)
+    tensor_maps = [_EncodedMap(*entry) for entry in parameters.tensor_maps]
+
+    def run(addresses: Sequence[int]) -> None:
+        get_context(current_ref)
+        if current.value != context:  # another device is current, or this thread has not used CUDA yet
+            with _on(device):
+                return submit(addresses)
+        return submit(addresses)
+
+    def submit(addresses: Sequence[int]) -> None:
+        for pointer, tensor in parameters.pointers:
+            pointer.value = addresses[tensor]
+        for tensor_map in tensor_maps:
+            if addresses[tensor_map.tensor] != tensor_map.address:
+                tensor_map.point_at(addresses[tensor_map.tensor])
+        config.stream = current_stream(device)
+        if status := launch_kernel(config_ref, function, parameters.array, None):
+            _check(status, f"launch {name} on cuda:{device} as {launch}")
+
+    return run
+
+
+def _config(launch: Launch) -> _LaunchConfig:
+    attributes = []
+    if launch.cluster != (1, 1, 1):
+        attributes.append(_LaunchAttribute(LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, value=launch.cluster))
+    if launch.dependent:
+        attributes.append(_LaunchAttribute(LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, value=(1,)))
+    array = (_LaunchAttribute * len(attributes))(*attributes) if attributes else None
+    return _LaunchConfig(launch.grid, (launch.threads, 1, 1), launch.shared_bytes, None, array, len(attributes))
+
+
+class _EncodedMap:
+    """A tensor map in the driver's opaque form. It is encoded at the first launch, and re-pointed after that."""
+
+    def __init__(self, storage: c_void_p, spec: TensorMap) -> None:
+        self.storage, self.spec, self.tensor = storage, spec, spec.tensor
+        self.address: int | None = None
+        self._start = c_void_p()
+        self._replace_address = _driver().cuTensorMapReplaceAddress
+
+    def point_at(self, address: int) -> None:
+        self._start.value = address + self.spec.offset
+        status = self._encode() if self.address is None else self._replace_address(self.storage, self._start)
+        if status:
+            self.address = None
+            _check(status, f"encode {self.spec} at address {address:#x}")
+        self.address = address
+
+    def _encode(self) -> int:
+        spec, rank = self.spec, len(self.spec.shape)
+        status = _driver().cuTensorMapEncodeTiled(
+            self.storage,
+            TENSOR_MAP_DATA_TYPE[spec.element_bytes],
+            rank,
+            self._start,
+            (c_uint64 * rank)(*spec.shape),
+            (c_uint64 * rank)(*spec.strides),
+            (c_uint * rank)(*spec.box),
+            (c_uint * rank)(*[1] * rank),
+            TENSOR_MAP_INTERLEAVE_NONE,
+            TENSOR_MAP_SWIZZLE[spec.swizzle],
+            TENSOR_MAP_L2_PROMOTION_L2_256B,
+            TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+        # Drivers up to 13.1 may set bit 85, which makes Blackwell fault on a tensor of under 128 KiB.
+        # CUTLASS and Triton clear it likewise; Hopper ignores it.
+        last_byte = sum((size - 1) * step for size, step in zip(spec.shape, (spec.element_bytes, *spec.strides)))
+        if last_byte + 1 < 128 << 10 and _driver_version() <= 13010:
+            ctypes.cast(self.storage, ctypes.POINTER(c_uint64))[1] &= ~(1 << 85 - 64)
+        return status
+
+
+def _load(image: bytes, name: str, launch: Launch, device: int) -> c_void_p:
+    """The kernel on a device, loaded once, and allowed the shared memory and cluster size of this launch."""
+    driver = _driver()
+    with _loading, _on(device), _relaxed_capture():
+        if (image, name, device) not in _functions:
+            module, handle = c_void_p(), c_void_p()
+            _check(driver.cuModuleLoadData(byref(module), image), f"load {name} on cuda:{device}")
+            _check(driver.cuModuleGetFunction(byref(handle), module, name.encode()), f"find {name} in its binary")
+            _functions[image, name, device] = _Function(handle)
+        function = _functions[image, name, device]
+        if launch.shared_bytes > function.shared_bytes:
+            attribute = FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            status = driver.cuFuncSetAttribute(function.handle, attribute, launch.shared_bytes)
+            _check(status, f"give {name} {launch.shared_bytes} bytes of shared memory")
+            function.shared_bytes = launch.shared_bytes
+        if math.prod(launch.cluster) > _PORTABLE_CLUSTER_BLOCKS:
+            status = driver.cuFuncSetAttribute(function.handle, FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
+            _check(status, f"give {name} clusters of {launch.cluster}")
+    return function.handle
+
+
+@contextlib.contextmanager
+def _on(device: int) -> Iterator[None]:
+    _check(_driver().cuCtxPushCurrent_v2(_primary_context(device)), f"switch to cuda:{device}")
+    try:
+        yield
+    finally:
+        _driver().cuCtxPopCurrent_v2(byref(c_void_p()))
+
+
+@contextlib.contextmanager
+def _relaxed_capture() -> Iterator[None]:
+    """Lets this thread load code, which allocates, without spoiling a graph capture that is under way."""
+    mode = c_int(STREAM_CAPTURE_MODE_RELAXED)
+    _check(_driver().cuThreadExchangeStreamCaptureMode(byref(mode)), "relax the capture mode")
+    try:
+        yield
+    finally:
+        _driver().cuThreadExchangeStreamCaptureMode(byref(mode))
+
+
+@functools.cache
+def _primary_context(device: int) -> c_void_p:
+    """The context that torch uses on a device."""
+    driver, handle, context = _driver(), c_int(), c_void_p()
+    _check(driver.cuInit(0), "start")
+    _check(driver.cuDeviceGet(byref(handle), device), f"find cuda:{device}")
+    _check(driver.cuDevicePrimaryCtxRetain(byref(context), handle), f"open cuda:{device}")
+    return context
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL("libcuda.so.1")
+    except OSError as error:
+        raise ToolchainError(f"the NVIDIA driver is not installed: {error}") from None
+
+
+def _driver_version() -> int:
+    version = c_int()
+    _check(_driver().cuDriverGetVersion(byref(version)), "give its version")
+    return version.value
+
+
+def _check(status: int, attempt: str) -> None:
+    if status:
+        reason = ctypes.c_char_p()
+        _driver().cuGetErrorString(status, byref(reason))
+        raise LaunchError(f"CUDA could not {attempt}: {(reason.value or b'unknown').decode()} (error {status})")

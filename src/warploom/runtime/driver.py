@@ -1,0 +1,47 @@
+"""Real GPUs: which target a device is, and launching on it through its vendor's driver."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import threading
+from collections.abc import Callable, Sequence
+
+import torch
+
+from warploom.codegen.toolchain import Binary
+from warploom.errors import ArgumentError
+from warploom.ir.launch import Launch
+from warploom.runtime import cuda, hip
+from warploom.targets import TARGETS, Target
+
+
+@functools.cache
+def device_target(index: int) -> Target:
+    """The target of `cuda:index`, with that device's own count of multiprocessors."""
+    gpu = torch.cuda.get_device_properties(index)
+    name = gpu.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
+    target = TARGETS.get(name) or TARGETS.get(f"{name}a")
+    if target is None:
+        raise ArgumentError(f"cuda:{index} ({gpu.name}) is {name}, but the targets are {', '.join(TARGETS)}")
+    return dataclasses.replace(target, sms=gpu.multi_processor_count)
+
+
+def bind(binary: Binary, name: str, launch: Launch, device: int) -> Callable[[Sequence[int]], None]:
+    """Loads the kernel `name` and packs its launch.
+
+    The result takes the address of each of the call's tensors, and launches on the stream that is current on `device`
+    at that moment. Any thread may call it, whichever device is current. Both steps are safe during a graph capture.
+    """
+    if 0 in launch.grid:
+        return lambda addresses: None
+    packed = _PerThread(binary, name, launch, device)
+    return lambda addresses: packed.run(addresses)
+
+
+class _PerThread(threading.local):
+    """Each thread packs a copy of its own at first use, so a launch takes no lock."""
+
+    def __init__(self, binary: Binary, name: str, launch: Launch, device: int) -> None:
+        pack = hip.pack if torch.version.hip else cuda.pack
+        self.run = pack(binary.image, name, launch, device)

@@ -1,0 +1,88 @@
+"""Launches through the HIP runtime that a ROCm build of torch has loaded."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import re
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from ctypes import byref, c_int, c_uint, c_void_p
+from pathlib import Path
+
+import torch
+
+from warploom.errors import LaunchError, ToolchainError
+from warploom.ir.launch import Launch
+from warploom.runtime.parameters import Parameters
+
+STREAM_CAPTURE_MODE_RELAXED = 2
+
+_loading = threading.Lock()
+
+
+def pack(image: bytes, name: str, launch: Launch, device: int) -> Callable[[Sequence[int]], None]:
+    """A function that launches the kernel on the tensors at some addresses, for one thread to use."""
+    with _loading:
+        function = _load(image, name, device)
+    runtime, current_stream = _runtime(), torch._C._cuda_getCurrentRawStream
+    parameters, stream, current = Parameters(launch.arguments), c_void_p(), c_int()
+    sizes = map(c_uint, (*launch.grid, launch.threads, 1, 1, launch.shared_bytes))
+    launch_kernel = functools.partial(runtime.hipModuleLaunchKernel, function, *sizes, stream, parameters.array, None)
+
+    def run(addresses: Sequence[int]) -> None:
+        for pointer, tensor in parameters.pointers:
+            pointer.value = addresses[tensor]
+        stream.value = current_stream(device)
+        runtime.hipGetDevice(byref(current))
+        if current.value == device:
+            status = launch_kernel()
+        else:
+            with _on(device):
+                status = launch_kernel()
+        if status:
+            _check(status, f"launch {name} on cuda:{device} as {launch}")
+
+    return run
+
+
+@functools.cache  # which also keeps the image alive, as the runtime may read it later
+def _load(image: bytes, name: str, device: int) -> c_void_p:
+    runtime, module, function = _runtime(), c_void_p(), c_void_p()
+    mode = c_int(STREAM_CAPTURE_MODE_RELAXED)  # loading allocates, which would spoil a graph capture under way
+    _check(runtime.hipThreadExchangeStreamCaptureMode(byref(mode)), "relax the capture mode")
+    try:
+        with _on(device):
+            _check(runtime.hipModuleLoadData(byref(module), image), f"load {name} on cuda:{device}")
+            _check(runtime.hipModuleGetFunction(byref(function), module, name.encode()), f"find {name} in its binary")
+    finally:
+        runtime.hipThreadExchangeStreamCaptureMode(byref(mode))
+    return function
+
+
+@contextlib.contextmanager
+def _on(device: int) -> Iterator[None]:
+    previous = c_int()
+    _check(_runtime().hipGetDevice(byref(previous)), "find the current device")
+    _check(_runtime().hipSetDevice(device), f"switch to cuda:{device}")
+    try:
+        yield
+    finally:
+        _runtime().hipSetDevice(previous)
+
+
+@functools.cache
+def _runtime() -> ctypes.CDLL:
+    """The very copy that torch uses: a second one would know none of its streams or memory."""
+    mapped = re.search(r"/.*libamdhip64[^/\n]*\.so[.\d]*$", Path("/proc/self/maps").read_text(), re.MULTILINE)
+    if mapped is None:
+        raise ToolchainError("the HIP runtime is not loaded: running on an AMD GPU needs a ROCm build of torch")
+    runtime = ctypes.CDLL(mapped[0])
+    runtime.hipGetErrorString.restype = ctypes.c_char_p
+    return runtime
+
+
+def _check(status: int, attempt: str) -> None:
+    if status:
+        raise LaunchError(f"HIP could not {attempt}: {_runtime().hipGetErrorString(status).decode()} (error {status})")
