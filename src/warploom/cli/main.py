@@ -1,0 +1,120 @@
+"""The `warploom` command. Each subcommand parses its arguments here, and does its work in a module of its own."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import typer
+from rich.console import Console
+from typer.core import TyperGroup
+
+from warploom.cli import bench, gemm, results
+from warploom.cli.shapes import SHAPES
+from warploom.errors import ArgumentError, Error
+from warploom.runtime import cache
+
+
+class _Commands(TyperGroup):
+    """Shows a user's mistake as its message, without a traceback."""
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise  # typer ends quietly
+        except (Error, OSError, torch.OutOfMemoryError) as error:
+            typer.echo(f"error: {error}", err=True)
+            raise typer.Exit(1) from None
+
+
+app = typer.Typer(
+    cls=_Commands,
+    help="A tile language, compiler, simulator and GEMM library for GPU tensor cores.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+cache_app = typer.Typer(help="List or clear the cache of compiled kernels. WARPLOOM_CACHE_DIR moves it.")
+app.add_typer(cache_app, name="cache")
+
+
+@app.command("gemm")
+def gemm_command(
+    sizes: Annotated[list[int] | None, typer.Argument(metavar="M N K", help="The shape of the product.")] = None,
+    target: Annotated[str | None, typer.Option(help="Simulate this target, unless it is this machine's GPU.")] = None,
+) -> None:
+    """Compile, run and verify one product: beside cuBLAS on a GPU, or else on the simulator."""
+    for line in gemm.run(sizes or (), target):
+        typer.echo(line)
+
+
+@app.command("bench")
+def bench_command(
+    suites: Annotated[
+        list[str] | None, typer.Argument(metavar="SUITE", help=f"Any of {', '.join(SHAPES)}; by default all.")
+    ] = None,
+    rows: Annotated[list[int] | None, typer.Option("-m", help="Only the shapes with this M. May be repeated.")] = None,
+    peers: Annotated[bool, typer.Option(help="Time the installed peers, as well as cuBLAS.")] = True,
+    json: Annotated[Path | None, typer.Option(help="Save the results here, not in warploom-bench-TIME.json.")] = None,
+    plot: Annotated[Path | None, typer.Option(help="Draw the mean speed-ups in this PNG file.")] = None,
+    load: Annotated[list[Path] | None, typer.Option(help="Show saved results instead. May be repeated.")] = None,
+) -> None:
+    """Time the library beside cuBLAS and the peers that are installed, verifying every product."""
+    if plot:
+        results.require_matplotlib()
+        if plot.suffix != ".png" or not plot.parent.is_dir():
+            raise ArgumentError(f"--plot takes a .png file in a folder that exists; got {plot}")
+    if load:
+        if suites or rows or json or not peers:
+            raise ArgumentError("--load measures nothing, so it goes only with --plot")
+        report = results.Report.load(load)
+    else:
+        json = json or Path(time.strftime("warploom-bench-%Y%m%d-%H%M%S.json"))
+        report = bench.run(suites or (), rows or (), peers, json)
+
+    console = Console(markup=False, highlight=False, emoji=False, width=200)  # wide enough never to cut a figure
+    console.print(", ".join(f"{name}: {value}" for name, value in report.setting.items()))
+    for table in report.tables():
+        console.print(table)
+    if json:
+        typer.echo(f"\nSaved {json}")
+    if plot:
+        report.plot(plot)
+        typer.echo(f"Saved {plot}")
+    if failed := [
+        result for result in report.results if any(name.startswith(results.OURS) for name in result.failures)
+    ]:
+        raise Error(f"warploom failed on {len(failed)} of {len(report.results)} shapes; the JSON has each message")
+
+
+@cache_app.callback(invoke_without_command=True)
+def cache_command(context: typer.Context) -> None:
+    if context.invoked_subcommand is None:
+        cache_list()
+
+
+@cache_app.command("list")
+def cache_list() -> None:
+    """List the compiled kernels. Each folder holds the source and the binary."""
+    for kernel in cache.kernels():
+        typer.echo(f"{kernel.name:32} {kernel.target:8} {kernel.folder}")
+    typer.echo(_cache_contents())
+
+
+@cache_app.command("clear")
+def cache_clear() -> None:
+    """Delete the compiled kernels and tuning results. Other files in the folder are left alone."""
+    contents = _cache_contents()
+    cache.clear()
+    typer.echo(f"Deleted {contents}")
+
+
+def _cache_contents() -> str:
+    return f"{len(cache.kernels())} kernels and {len(cache.winners())} tuning results in {cache.root()}"
+
+
+if __name__ == "__main__":
+    app()

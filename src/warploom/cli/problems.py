@@ -1,0 +1,142 @@
+"""The benchmark's operands, drawn from a normal distribution, and the check of a result against their fp32 product.
+
+All of it is plain torch, so that the reference owes nothing to the code that it checks.
+"""
+
+from __future__ import annotations
+
+import math
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from warploom.cli.shapes import Shape
+from warploom.errors import Error
+
+GROUP = 128  # values of K that share a scale, in both quantised formats
+
+
+class WrongResult(Error):
+    """A product differs from the reference by more than rounding explains."""
+
+
+class Problem:
+    """`x @ w.mT`. The tensors `x` and `w` have 16 bits; a quantised problem has their quantised forms as well."""
+
+    dtype = out_dtype = torch.bfloat16
+    tolerance = 4e-3  # of the relative error; rounding to bf16 alone gives 1.7e-3
+    x_bits = w_bits = 16
+
+    def __init__(self, shape: Shape, device: str) -> None:
+        *batch, self.m, self.n, self.k = shape
+        self.out_shape = (*batch, self.m, self.n)
+        generator = torch.Generator(device).manual_seed(0)
+        self.x, self.w = (
+            torch.randn(*batch, rows, self.k, dtype=self.dtype, device=device, generator=generator)
+            for rows in (self.m, self.n)
+        )
+
+    @property
+    def nbytes(self) -> int:
+        """What the leanest contender reads and writes."""
+        inputs = (self.x.numel() * self.x_bits + self.w.numel() * self.w_bits) // 8
+        return inputs + math.prod(self.out_shape) * self.out_dtype.itemsize
+
+    def output(self) -> Tensor:
+        return torch.full(self.out_shape, torch.nan, dtype=self.out_dtype, device=self.x.device)
+
+    def exact_operands(self) -> tuple[Tensor, Tensor]:
+        return self.x.float(), self.w.float()
+
+    @cached_property
+    def expected(self) -> Tensor:
+        x, w = self.exact_operands()
+        return x @ w.mT
+
+    def verify(self, out: Tensor) -> float:
+        """The relative error of a result that is right. One wrong element in millions is caught too."""
+        difference, typical = out.float() - self.expected, _root_mean_square(self.expected)
+        error, worst = _root_mean_square(difference) / typical, difference.abs().max().item() / typical
+        if not (error <= self.tolerance and worst <= 20 * self.tolerance):
+            raise WrongResult(f"wrong result: the relative error is {error:.1e}, and {worst:.1e} in the worst element")
+        return error
+
+
+class Batched(Problem):
+    dtype, out_dtype = torch.float16, torch.float32
+    tolerance = 1e-4
+
+
+class W4A16(Problem):
+    """Weights with a scale and a zero point to each group, as the tensors of a GPTQ checkpoint."""
+
+    dtype = out_dtype = torch.float16
+    tolerance = 1e-3
+    w_bits = 4
+
+    def __init__(self, shape: Shape, device: str) -> None:
+        super().__init__(shape, device)
+        groups = self.w.view(self.n, -1, GROUP)
+        least, greatest = groups.aminmax(dim=-1, keepdim=True)
+        self._scales = (greatest - least) / 15
+        zeros = (-least / self._scales).round().clamp(0, 15)
+        codes = ((groups / self._scales).round() + zeros).clamp(0, 15)
+        self._levels = codes - zeros
+        self.w = (self._levels * self._scales).flatten(1)
+        self.gptq = {
+            "qweight": _pack_nibbles(codes.flatten(1)).T.contiguous(),
+            "qzeros": _pack_nibbles(zeros.flatten(1).T),
+            "scales": self._scales.flatten(1).T.contiguous(),
+        }
+        self.gptq_config = {
+            "quant_method": "gptq",
+            "checkpoint_format": "gptq_v2",
+            "bits": 4,
+            "group_size": GROUP,
+            "sym": False,
+            "desc_act": False,
+        }
+
+    def exact_operands(self) -> tuple[Tensor, Tensor]:
+        return self.x.float(), (self._levels * self._scales.float()).flatten(1)
+
+
+class Fp8(Problem):
+    """Scales per 1x128 of x, with M innermost as cuBLAS and DeepGEMM need them, and per 128x128 of w."""
+
+    tolerance = 6e-3
+    x_bits = w_bits = 8
+
+    def __init__(self, shape: Shape, device: str) -> None:
+        super().__init__(shape, device)
+        self.x8, x_scale = _quantize_blocks(self.x, rows=1)
+        self.x_scale = x_scale.T.contiguous().T
+        self.w8, self.w_scale = _quantize_blocks(self.w, rows=GROUP)
+        # Quantising these again gives the same codes, so one reference serves those who start from bf16 too.
+        self.x, self.w = (operand.to(self.dtype) for operand in self.exact_operands())
+
+    def exact_operands(self) -> tuple[Tensor, Tensor]:
+        return _dequantize_blocks(self.x8, self.x_scale, rows=1), _dequantize_blocks(self.w8, self.w_scale, rows=GROUP)
+
+
+def _root_mean_square(values: Tensor) -> float:
+    return values.square().mean().sqrt().item()
+
+
+def _pack_nibbles(codes: Tensor) -> Tensor:
+    """Eight along the last axis to an int32, the first lowest."""
+    codes = codes.to(torch.uint8)
+    return (codes[:, ::2] | codes[:, 1::2] << 4).contiguous().view(torch.int32)
+
+
+def _quantize_blocks(matrix: Tensor, rows: int) -> tuple[Tensor, Tensor]:
+    padded = torch.nn.functional.pad(matrix.float(), (0, 0, 0, -len(matrix) % rows))
+    blocks = padded.view(len(padded) // rows, rows, -1, GROUP)
+    scales = blocks.abs().amax((1, 3), keepdim=True) / torch.finfo(torch.float8_e4m3fn).max
+    return (blocks / scales).view_as(padded)[: len(matrix)].to(torch.float8_e4m3fn), scales.squeeze((1, 3))
+
+
+def _dequantize_blocks(codes: Tensor, scales: Tensor, rows: int) -> Tensor:
+    row_scales = scales.repeat_interleave(rows, 0)[: len(codes), :, None]
+    return (codes.float().view(len(codes), -1, GROUP) * row_scales).flatten(1)

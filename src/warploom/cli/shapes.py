@@ -1,0 +1,48 @@
+"""The benchmark's shapes, by suite and group. A shape is (M, N, K), or (batch, M, N, K)."""
+
+from __future__ import annotations
+
+Shape = tuple[int, ...]
+
+# Layers, as (N, K).
+_LLAMA_8B = _QKV, _ATTENTION_OUT, _GATE_UP, _DOWN = (6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)
+_LLAMA_70B = _GATE_UP_70B, _DOWN_70B = (57344, 8192), (8192, 28672)
+_LLAMA_PREFILL = _QKV, _GATE_UP, _DOWN, _DOWN_70B
+_DEEPSEEK_DECODE = (2112, 7168), (24576, 1536), (7168, 16384), (4096, 7168)
+_DEEPSEEK = *_DEEPSEEK_DECODE, (32768, 512), (7168, 2048)
+
+
+def _rows(counts: tuple[int, ...], layers: tuple[Shape, ...]) -> list[Shape]:
+    return [(m, *layer) for m in counts for layer in layers]
+
+
+SHAPES: dict[str, dict[str, list[Shape]]] = {
+    "dense": {
+        "squares": [(side, side, side) for side in (1024, 2048, 4096, 8192)],
+        "M <= 16": _rows((1, 16), _LLAMA_8B),
+        "M = 128": _rows((128,), _LLAMA_8B),
+        "M = 777": _rows((777,), _LLAMA_8B),
+        "M = 4096": _rows((4096,), (_QKV, _GATE_UP, _DOWN)),
+    },
+    "w4a16": {
+        "M <= 16": _rows((1, 16), _LLAMA_8B + _LLAMA_70B),
+        "M = 64": _rows((64,), _LLAMA_PREFILL),
+        "M >= 256": _rows((256, 2048), _LLAMA_PREFILL),
+    },
+    "fp8": {
+        "M <= 128": _rows((4,), _DEEPSEEK_DECODE) + _rows((64, 128), _DEEPSEEK),
+        "M = 4096": _rows((4096,), _DEEPSEEK),
+    },
+    "batched": {
+        "all": [
+            (4096, 32, 32, 64),
+            (1024, 64, 64, 64),
+            (140, 1024, 40, 32),
+            (140, 32, 32, 1024),
+            (256, 197, 197, 64),
+            (64, 512, 512, 128),
+            (32, 2048, 2048, 128),
+            (8, 1024, 1024, 1024),
+        ],
+    },
+}
