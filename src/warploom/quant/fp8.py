@@ -1,0 +1,65 @@
+"""FP8 weights with a scale for each block of 128 by 128."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from warploom.errors import ArgumentError
+from warploom.quant.packing import cdiv, pad_to_multiples
+
+BLOCK = 128
+
+
+def as_blocks(matrix: Tensor) -> Tensor:
+    """An fp32 copy [ceil(N/128), 128, ceil(K/128), 128], padded with zeros."""
+    padded = pad_to_multiples(matrix.to(torch.float32, copy=True), BLOCK, BLOCK)
+    return padded.reshape(padded.shape[0] // BLOCK, BLOCK, -1, BLOCK)
+
+
+def from_blocks(blocks: Tensor, shape: tuple[int, int], dtype: torch.dtype) -> Tensor:
+    return blocks.flatten(2).flatten(0, 1)[: shape[0], : shape[1]].to(dtype).contiguous()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Fp8Weight:
+    """A weight [N, K] whose elements are `values[n, k] * scales[n // 128, k // 128]`."""
+
+    values: Tensor  # float8_e4m3fn [N, K], contiguous
+    scales: Tensor  # float32 [ceil(N/128), ceil(K/128)]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.values.shape[0], self.values.shape[1]
+
+    @property
+    def device(self) -> torch.device:
+        return self.values.device
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes + self.scales.nbytes
+
+    def to(self, device: torch.device | str | int) -> Fp8Weight:
+        return Fp8Weight(self.values.to(device=device), self.scales.to(device=device))
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        """The matrix [N, K], computed in fp32 and rounded once to `dtype`, by default fp32."""
+        blocks = as_blocks(self.values).mul_(self.scales[:, None, :, None])
+        return from_blocks(blocks, self.shape, dtype or torch.float32)
+
+    def section(self, rows: slice, columns: slice) -> Fp8Weight:
+        """The same values as `self.dequantize()[rows, columns]`. The cut must start on the edge of a block."""
+        blocks = []
+        for axis, part, size in zip(("row", "column"), (rows, columns), self.shape):
+            start, stop, _ = part.indices(size)
+            if start % BLOCK:
+                raise ArgumentError(f"a cut at {axis} {start} passes through an FP8 block of {BLOCK} by {BLOCK}")
+            blocks.append(slice(start // BLOCK, cdiv(stop, BLOCK)))
+        values, scales = self.values[rows, columns], self.scales[tuple(blocks)]
+        return Fp8Weight(*(tensor.clone(memory_format=torch.contiguous_format) for tensor in (values, scales)))
+
+    def __repr__(self) -> str:
+        return f"Fp8Weight(shape={self.shape}, device='{self.device}')"

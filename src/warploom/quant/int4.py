@@ -1,0 +1,139 @@
+"""4-bit weights with a scale and a zero point for each group along K."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from warploom.quant.packing import TILE_K, TILE_N, cdiv, pack_tiles, pad_to_multiples, unpack_tiles
+
+WHOLE_ROW = -1  # the group size that means all of K
+STEPS = (128, 64, 32)  # how often along K the kernels can change scale
+
+
+def is_group_size(value: object) -> bool:
+    return isinstance(value, int) and (value == WHOLE_ROW or (value > 0 and value % min(STEPS) == 0))
+
+
+def group_count(k: int, group_size: int) -> int:
+    return 1 if group_size == WHOLE_ROW else cdiv(k, group_size)
+
+
+def group_of(positions: Tensor, group_size: int) -> Tensor:
+    return torch.zeros_like(positions) if group_size == WHOLE_ROW else positions // group_size
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Int4Weight:
+    """A weight [N, K] in the form that the kernels read. `quantize` and `load_weight` make one.
+
+    Np is N rounded up to 16. Kp is K, sorted by group and padded to whole steps, rounded up to 128.
+    """
+
+    words: Tensor  # int32 [Kp/128, Np/16, 256], ordered as `packing` describes
+    scales: Tensor  # [Kp/step, Np, 2]: the scale, which is 0 for padding, and the zero point
+    columns: Tensor | None  # int32 [Kp]: the column of x for each packed k, -1 for padding; None if they are in order
+    shape: tuple[int, int]
+    step: int
+    group_size: int
+
+    @property
+    def device(self) -> torch.device:
+        return self.words.device
+
+    @property
+    def nbytes(self) -> int:
+        return self.words.nbytes + self.scales.nbytes + (0 if self.columns is None else self.columns.nbytes)
+
+    def to(self, device: torch.device | str | int) -> Int4Weight:
+        columns = None if self.columns is None else self.columns.to(device=device)
+        return replace(self, words=self.words.to(device=device), scales=self.scales.to(device=device), columns=columns)
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        """The matrix [N, K], computed in fp32 and rounded once to `dtype`, by default that of the scales."""
+        scales, zeros = self.scales.float().permute(2, 1, 0)[..., None]
+        values = unpack_tiles(self.words).unflatten(1, (-1, self.step)).float().sub_(zeros).mul_(scales)
+        return values.flatten(1)[: self.shape[0], self._positions()].to(dtype or self.scales.dtype).contiguous()
+
+    def unpack(self) -> Int4Codes:
+        n, k = self.shape
+        positions = self._positions()
+        if isinstance(positions, slice):
+            groups, count = None, group_count(k, self.group_size)
+        else:
+            groups = group_of(positions, self.group_size)
+            count = int(groups.max()) + 1
+        steps_per_group = max(1, self.group_size // self.step)
+        scales, zeros = self.scales[::steps_per_group][:count, :n].permute(2, 1, 0)
+        codes = unpack_tiles(self.words)[:n, positions]
+        return Int4Codes(codes, scales, zeros.to(torch.uint8), self.group_size, groups)
+
+    def section(self, rows: slice, columns: slice) -> Int4Weight:
+        """The same values as `self.dequantize()[rows, columns]`. The cut may pass through groups."""
+        whole = self.unpack()
+        groups = whole.column_groups()[columns]
+        return Int4Codes(
+            whole.codes[rows, columns], whole.scales[rows], whole.zeros[rows], self.group_size, groups
+        ).pack()
+
+    def _positions(self) -> Tensor | slice:
+        """Where each column of the matrix lies along packed K."""
+        k = self.shape[1]
+        return slice(k) if self.columns is None else self.columns.argsort()[-k:]
+
+    def __repr__(self) -> str:
+        return f"Int4Weight(shape={self.shape}, group_size={self.group_size}, device='{self.device}')"
+
+
+@dataclass(frozen=True, eq=False)
+class Int4Codes:
+    """A 4-bit weight at a byte an element, where all formats meet: `(codes - zeros[:, groups]) * scales[:, groups]`."""
+
+    codes: Tensor  # uint8 [N, K]
+    scales: Tensor  # [N, G]
+    zeros: Tensor  # uint8 [N, G]
+    group_size: int
+    groups: Tensor | None = None  # int64 [K]; None means k // group_size
+
+    def column_groups(self) -> Tensor:
+        if self.groups is not None:
+            return self.groups
+        return group_of(torch.arange(self.codes.shape[1], device=self.codes.device), self.group_size)
+
+    def pack(self) -> Int4Weight:
+        n, k = self.codes.shape
+        device = self.codes.device
+        groups = self.column_groups().cpu()  # the bookkeeping is many tiny operations, which a GPU would only slow down
+        step, group_size, steps_per_group, columns = _arrange(groups, self.group_size)
+
+        step_groups = torch.repeat_interleave(steps_per_group).to(device)
+        pairs = torch.stack([self.scales.T, self.zeros.T.to(self.scales.dtype)], dim=-1)[step_groups]
+        scales = pad_to_multiples(pairs.flatten(1), TILE_K // step, 2 * TILE_N).unflatten(1, (-1, 2)).contiguous()
+
+        if columns is None:
+            return Int4Weight(pack_tiles(self.codes), scales, None, (n, k), step, group_size)
+        columns = columns.to(device)
+        codes = self.codes.index_select(1, columns.clamp(min=0))
+        return Int4Weight(pack_tiles(codes), scales, columns, (n, k), step, group_size)
+
+
+def _arrange(groups: Tensor, group_size: int) -> tuple[int, int, Tensor, Tensor | None]:
+    """Lay K out so that no step straddles two groups: (step, group size, steps in each group, `Int4Weight.columns`)."""
+    in_order = torch.arange(len(groups))
+    sorted_groups, order = groups.sort(stable=True)
+    sizes = groups.bincount()
+    if torch.equal(sorted_groups, group_of(in_order, group_size)):
+        step = next(step for step in STEPS if group_size == WHOLE_ROW or group_size % step == 0)
+    else:  # uneven groups, as in a shard: from here on, each step counts as a group
+        step = group_size = next((step for step in STEPS if not (sizes[:-1] % step).any()), min(STEPS))
+
+    padding = -sizes % step
+    steps_per_group = (sizes + padding) // step
+    positions = in_order + (padding.cumsum(0) - padding)[sorted_groups]
+    if torch.equal(order, in_order) and torch.equal(positions, in_order):
+        return step, group_size, steps_per_group, None
+    columns = torch.full((cdiv(int(positions[-1]) + 1, TILE_K) * TILE_K,), -1, dtype=torch.int32)
+    columns[positions] = order.int()
+    return step, group_size, steps_per_group, columns

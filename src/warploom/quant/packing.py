@@ -1,0 +1,61 @@
+"""The order of 4-bit codes in 32-bit words: as checkpoints store them, and as the kernels read them.
+
+The kernels' unit is a tile of 16 rows by 128 of K, in 256 words. Word `128*(s//4) + 4*(4*g+t) + s%4` holds in nibble
+`r + 2*c + 4*e` the code of row `g + 8*r` and k = `16*s + 8*c + 2*t + e`. So lane `4*g + t` loads 16 bytes at a time,
+each word is its A fragment for MMA step `s`, and a shift and a mask turn nibbles i and i + 4 into one A register.
+"""
+
+import torch
+from torch import Tensor
+
+TILE_N, TILE_K = 16, 128
+TILE_WORDS = TILE_N * TILE_K // 8
+
+
+def cdiv(count: int, unit: int) -> int:
+    return -(-count // unit)
+
+
+def pad_to_multiples(matrix: Tensor, rows: int, columns: int) -> Tensor:
+    """Append zeros, copying only if any are needed."""
+    below, right = -matrix.shape[0] % rows, -matrix.shape[1] % columns
+    return torch.nn.functional.pad(matrix, (0, right, 0, below)) if below or right else matrix
+
+
+def pack_tiles(codes: Tensor) -> Tensor:
+    """uint8 [N, K] to int32 [ceil(K/128), ceil(N/16), 256]."""
+    codes = pad_to_multiples(codes, TILE_N, TILE_K)
+    n_tiles, k_tiles = codes.shape[0] // TILE_N, codes.shape[1] // TILE_K
+    upper, lower = codes.reshape(n_tiles, 2, 8, k_tiles, 2, 4, 2, 4, 2).unbind(1)
+    pairs = torch.add(upper, lower, alpha=16)  # a byte for each (n, g, k, s//4, s%4, c, t, e)
+    return pairs.permute(2, 0, 3, 1, 6, 4, 7, 5).reshape(k_tiles, n_tiles, 4 * TILE_WORDS).view(torch.int32)
+
+
+def unpack_tiles(words: Tensor) -> Tensor:
+    """The inverse of `pack_tiles`, padding included."""
+    k_tiles, n_tiles, _ = words.shape
+    pairs = words.view(torch.uint8).view(k_tiles, n_tiles, 2, 8, 4, 4, 2, 2).permute(1, 3, 0, 2, 5, 7, 4, 6)
+    pairs = pairs.reshape(n_tiles, 8, k_tiles * TILE_K)
+    return torch.cat([pairs & 15, pairs >> 4], dim=1).view(n_tiles * TILE_N, k_tiles * TILE_K)
+
+
+def pack_rows(codes: Tensor) -> Tensor:
+    """uint8 [R, C] to int32 [R, ceil(C/8)], lowest nibble first."""
+    codes = pad_to_multiples(codes, 1, 8)
+    pairs = torch.add(codes[:, 0::2], codes[:, 1::2], alpha=16)
+    return pairs.flatten().view(torch.int32).view(len(codes), -1)
+
+
+def unpack_rows(words: Tensor) -> Tensor:
+    """The inverse of `pack_rows`, padding included."""
+    pairs = words.clone(memory_format=torch.contiguous_format).view(torch.uint8)
+    return torch.stack([pairs & 15, pairs >> 4], dim=-1).flatten(1)
+
+
+def pack_rows_awq(codes: Tensor) -> Tensor:
+    """As `pack_rows`, but a word holds columns 0, 2, 4, 6, 1, 3, 5, 7."""
+    return pack_rows(codes.unflatten(1, (-1, 4, 2)).mT.flatten(1))
+
+
+def unpack_rows_awq(words: Tensor) -> Tensor:
+    return unpack_rows(words).unflatten(1, (-1, 2, 4)).mT.flatten(1)

@@ -1,0 +1,73 @@
+"""Round a dense weight to the nearest 4-bit or FP8 one. No calibration data is used."""
+
+from typing import Literal, overload
+
+import torch
+from torch import Tensor
+
+from warploom.errors import ArgumentError, ArgumentTypeError
+from warploom.quant.fp8 import BLOCK, Fp8Weight, as_blocks, from_blocks
+from warploom.quant.int4 import WHOLE_ROW, Int4Codes, Int4Weight, is_group_size
+from warploom.quant.packing import pad_to_multiples
+
+_DENSE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+@overload
+def quantize(weight: Tensor, kind: Literal["int4"], group_size: int = ...) -> Int4Weight: ...
+@overload
+def quantize(weight: Tensor, kind: Literal["fp8"], group_size: int = ...) -> Fp8Weight: ...
+@overload
+def quantize(weight: Tensor, kind: str, group_size: int = ...) -> Int4Weight | Fp8Weight: ...
+def quantize(weight: Tensor, kind: str, group_size: int = 128) -> Int4Weight | Fp8Weight:
+    """Quantise a matrix [N, K], on its own device.
+
+    "int4" gives each `group_size` columns of a row (a multiple of 32, or -1 for all) a scale and a zero point.
+    "fp8" gives each block of 128 by 128 a scale.
+    """
+    check_recipe(kind, group_size)
+    if not isinstance(weight, Tensor) or weight.dtype not in _DENSE:
+        found = weight.dtype if isinstance(weight, Tensor) else type(weight).__name__
+        raise ArgumentTypeError(f"weight must be a floating-point tensor of at least 16 bits, not {found}")
+    if weight.ndim != 2 or weight.numel() == 0:
+        raise ArgumentError(f"weight must be a non-empty matrix [N, K], but its shape is {list(weight.shape)}")
+    if weight.is_meta:
+        raise ArgumentError("weight is on the meta device, so it has no values to quantise")
+    weight = weight.detach()
+    if not torch.stack(weight.aminmax()).isfinite().all():
+        raise ArgumentError("weight holds NaN or infinity")
+    return _to_int4(weight, group_size) if kind == "int4" else _to_fp8(weight)
+
+
+def check_recipe(kind: str, group_size: int) -> None:
+    if kind not in ("int4", "fp8"):
+        raise ArgumentError(f"kind must be 'int4' or 'fp8', not {kind!r}")
+    if kind == "int4" and not is_group_size(group_size):
+        raise ArgumentError(f"group_size must be a positive multiple of 32, or -1 for all of K, not {group_size!r}")
+    if kind == "fp8" and group_size != BLOCK:
+        raise ArgumentError(f"FP8 blocks are always {BLOCK} by {BLOCK}, so group_size cannot be {group_size!r}")
+
+
+def _to_int4(weight: Tensor, group_size: int) -> Int4Weight:
+    n, k = weight.shape
+    width = k if group_size == WHOLE_ROW else min(group_size, k)
+    groups = pad_to_multiples(weight.to(torch.float32, copy=True), 1, width).reshape(n, -1, width)
+    low, high = groups.amin(-1).clamp(max=0), groups.amax(-1).clamp(min=0)  # zero points lie in 0..15, so 0 is in range
+
+    # Codes are chosen for the scale as stored, and rounding it up keeps both ends of the range within reach.
+    exact = high / 15 - low / 15
+    scales = exact.to(torch.float16 if weight.dtype == torch.float16 else torch.bfloat16)
+    scales = torch.where(scales < exact, scales.nextafter(torch.full_like(scales, torch.inf)), scales)
+    scales = scales.masked_fill(scales == 0, 1)
+
+    zeros = (-low / scales).round().clamp(0, 15)
+    codes = groups.div_(scales[..., None]).round_().add_(zeros[..., None]).clamp_(0, 15).to(torch.uint8)
+    return Int4Codes(codes.flatten(1)[:, :k], scales, zeros.to(torch.uint8), group_size).pack()
+
+
+def _to_fp8(weight: Tensor) -> Fp8Weight:
+    blocks = as_blocks(weight)
+    peaks = torch.maximum(blocks.amax((1, 3)), -blocks.amin((1, 3)))
+    scales = (peaks / torch.finfo(torch.float8_e4m3fn).max).clamp(min=torch.finfo(torch.float32).tiny).contiguous()
+    n, k = weight.shape
+    return Fp8Weight(from_blocks(blocks.div_(scales[:, None, :, None]), (n, k), torch.float8_e4m3fn), scales)

@@ -1,0 +1,143 @@
+"""Turn one layer of a checkpoint into a weight, checking every tensor against the config on the way."""
+
+from collections.abc import Collection, Mapping
+
+import torch
+from torch import Tensor
+
+from warploom.errors import CheckpointError
+from warploom.quant.config import Config, Scheme, layer_scheme
+from warploom.quant.fp8 import BLOCK, Fp8Weight
+from warploom.quant.int4 import Int4Codes, Int4Weight, group_count, is_group_size
+from warploom.quant.packing import cdiv, unpack_rows, unpack_rows_awq
+
+Tensors = Mapping[str, Tensor]
+
+GPTQ_V1_OFFSET = 0x11111111  # subtracted from whole words, so a zero point of 0 borrows from the next nibble
+SYMMETRIC_ZERO = 8
+
+_WORDS = (torch.int32,)
+_INDICES = (torch.int32, torch.int64)
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+_EXPONENTS = (torch.float8_e8m0fnu, torch.uint8)
+
+
+def load_weight(tensors: Tensors, quantization_config: Config, *, name: str | None = None) -> Int4Weight | Fp8Weight:
+    """Read one layer of an AWQ, GPTQ, compressed-tensors or FP8 checkpoint, on the device of its tensors.
+
+    `tensors` are keyed by bare name ("qweight", ...), and others are ignored. `name`, the layer's name in the model,
+    selects per-layer settings in the config and appears in errors.
+    """
+    try:
+        return read(tensors, layer_scheme(quantization_config, name))
+    except CheckpointError as error:
+        raise CheckpointError(f"layer {name!r}: {error}" if name else str(error)) from None
+
+
+def read(tensors: Tensors, scheme: Scheme) -> Int4Weight | Fp8Weight:
+    if scheme.is_fp8:
+        return _fp8(tensors, scheme)
+    reader = {"awq": _awq, "gptq": _gptq, "gptq_v2": _gptq, "pack-quantized": _pack_quantized}[scheme.layout]
+    return reader(tensors, scheme).pack()
+
+
+def _awq(tensors: Tensors, scheme: Scheme) -> Int4Codes:
+    words = _take(tensors, "qweight", _WORDS, None, None)
+    k, n = words.shape[0], 8 * words.shape[1]
+    count, why = group_count(k, scheme.group_size), _because("qweight", n, k, scheme)
+    scales = _finite("scales", _take(tensors, "scales", _FLOATS, count, n, why=why))
+    zeros = _take(tensors, "qzeros", _WORDS, count, n // 8, why=why)
+    device = words.device
+    return Int4Codes(
+        unpack_rows_awq(words).T, scales.to(device).T, unpack_rows_awq(zeros.to(device)).T, scheme.group_size
+    )
+
+
+def _gptq(tensors: Tensors, scheme: Scheme) -> Int4Codes:
+    words = _take(tensors, "qweight", _WORDS, None, None)
+    k, n = 8 * words.shape[0], words.shape[1]
+    if "g_idx" in tensors and cdiv(tensors["g_idx"].numel(), 8) == len(words):
+        k = tensors["g_idx"].numel()  # the last word may be partly used
+    why = _because("qweight", n, k, scheme)
+    groups, count = _groups(tensors, "g_idx", k, scheme, len(_take(tensors, "scales", _FLOATS, None, n, why=why)))
+    scales = _finite("scales", _take(tensors, "scales", _FLOATS, count, n, why=why))
+    zero_words = _take(tensors, "qzeros", _WORDS, count, cdiv(n, 8), why=why).to(words.device)
+    zeros = unpack_rows(zero_words + GPTQ_V1_OFFSET if scheme.layout == "gptq" else zero_words)[:, :n]
+    if scheme.symmetric and (zeros != SYMMETRIC_ZERO).any():
+        raise CheckpointError(
+            f"config key 'sym' is true, but read as {scheme.layout!r}, tensor 'qzeros' holds zero points "
+            f"{zeros.unique().tolist()} and not only 8; is 'checkpoint_format' ('gptq' or 'gptq_v2') wrong?"
+        )
+    return Int4Codes(unpack_rows(words.T)[:, :k], scales.to(words.device).T, zeros.T, scheme.group_size, groups)
+
+
+def _pack_quantized(tensors: Tensors, scheme: Scheme) -> Int4Codes:
+    n, k = _take(tensors, "weight_shape", _INDICES, 2).tolist()
+    why = _because("weight_shape", n, k, scheme)
+    words = _take(tensors, "weight_packed", _WORDS, n, cdiv(k, 8), why=why)
+    stored = _take(tensors, "weight_scale", _FLOATS, n, None, why=why).shape[1]
+    groups, count = _groups(tensors, "weight_g_idx", k, scheme, stored)
+    scales = _finite("weight_scale", _take(tensors, "weight_scale", _FLOATS, n, count, why=why)).to(words.device)
+    if scheme.symmetric and "weight_zero_point" not in tensors:
+        zeros = torch.full_like(scales, SYMMETRIC_ZERO, dtype=torch.uint8)
+    else:
+        zero_words = _take(tensors, "weight_zero_point", _WORDS, cdiv(n, 8), count, why=why)
+        zeros = unpack_rows(zero_words.to(words.device).T).T[:n]
+        if scheme.symmetric and (zeros != SYMMETRIC_ZERO).any():
+            raise CheckpointError("config key 'symmetric' is true, but tensor 'weight_zero_point' is not all zero")
+    return Int4Codes(unpack_rows(words)[:, :k], scales, zeros, scheme.group_size, groups)
+
+
+def _fp8(tensors: Tensors, scheme: Scheme) -> Fp8Weight:
+    values = _take(tensors, "weight", [torch.float8_e4m3fn], None, None)
+    n, k = values.shape
+    spellings = ["weight_scale_inv", "scale"] if scheme.layout == "fp8" else ["weight_scale"]
+    key = next((key for key in spellings if key in tensors), spellings[0])
+    why = f"'weight' is {[n, k]}, in blocks of {BLOCK} by {BLOCK}"
+    scales = _take(tensors, key, _FLOATS + _EXPONENTS, cdiv(n, BLOCK), cdiv(k, BLOCK), why=why)
+    if scales.dtype == torch.uint8:
+        scales = scales.view(torch.float8_e8m0fnu)
+    return Fp8Weight(values.contiguous(), _finite(key, scales.float()).to(values.device).contiguous())
+
+
+def _groups(tensors: Tensors, key: str, k: int, scheme: Scheme, stored: int) -> tuple[Tensor | None, int]:
+    """The group of each column, if they are listed, and how many groups the other tensors must have."""
+    count = group_count(k, scheme.group_size)
+    if key not in tensors and not scheme.reordered:
+        return None, count
+    groups = _take(tensors, key, _INDICES, k, why=f"the weight has {k} columns").cpu().long()
+    first, last = int(groups.min()), int(groups.max())
+    if first < 0 or last >= stored:
+        raise CheckpointError(f"tensor {key!r} names groups {first} to {last}, but there are scales for {stored}")
+    # A shard of a reordered K holds parts of more groups than it could fill. Whole groups of another size are no shard.
+    largest = int(groups.bincount().max())
+    regular = is_group_size(largest) and torch.equal(groups, torch.arange(k) // largest)
+    return groups, stored if largest <= scheme.group_size and not regular else count
+
+
+def _take(tensors: Tensors, key: str, dtypes: Collection[torch.dtype], *shape: int | None, why: str = "") -> Tensor:
+    """`tensors[key]`, checked. None in `shape` allows any size but 0."""
+    if key not in tensors:
+        raise CheckpointError(f"tensor {key!r} is missing; found {sorted(tensors)[:12]}")
+    tensor = tensors[key]
+    if not isinstance(tensor, Tensor) or tensor.dtype not in dtypes:
+        found = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
+        raise CheckpointError(f"tensor {key!r} is {found}, expected {' or '.join(map(str, dtypes))}")
+    fits = tensor.ndim == len(shape) and all(want in (None, size) for want, size in zip(shape, tensor.shape))
+    if not fits or tensor.numel() == 0:
+        expected = ", ".join("1 or more" if size is None else str(size) for size in shape)
+        reason = f" because {why}" if why else ""
+        raise CheckpointError(f"tensor {key!r} has shape {list(tensor.shape)}, expected [{expected}]{reason}")
+    if tensor.is_meta:
+        raise CheckpointError(f"tensor {key!r} has no data: it is on the meta device, or offloaded")
+    return tensor.detach()
+
+
+def _finite(key: str, scales: Tensor) -> Tensor:
+    if not scales.isfinite().all():
+        raise CheckpointError(f"tensor {key!r} holds NaN or infinity")
+    return scales
+
+
+def _because(key: str, n: int, k: int, scheme: Scheme) -> str:
+    return f"{key!r} gives N = {n} and K = {k}, and 'group_size' is {scheme.group_size}"

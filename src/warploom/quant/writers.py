@@ -1,0 +1,113 @@
+"""Turn weights back into the tensors and config of a standard checkpoint."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from warploom.errors import ArgumentError
+from warploom.quant.config import Config, Scheme, layer_scheme
+from warploom.quant.fp8 import BLOCK, Fp8Weight
+from warploom.quant.int4 import WHOLE_ROW, Int4Codes, Int4Weight
+from warploom.quant.packing import pack_rows, pack_rows_awq
+from warploom.quant.readers import GPTQ_V1_OFFSET, SYMMETRIC_ZERO
+
+
+def save_weight(
+    weight: Int4Weight | Fp8Weight, quantization_config: Config | None = None, *, name: str | None = None
+) -> tuple[dict[str, Tensor], Config]:
+    """The tensors and the config from which `load_weight` gives `weight` back.
+
+    Without a config, int4 is written as compressed-tensors and FP8 in the "fp8" format.
+    """
+    config = quantization_config or describe({"": default_scheme(weight)}, ignore=[])
+    return write(weight, layer_scheme(config, name)), config
+
+
+def default_scheme(weight: Int4Weight | Fp8Weight) -> Scheme:
+    if isinstance(weight, Fp8Weight):
+        return Scheme("fp8")
+    return Scheme("pack-quantized", weight.group_size, reordered=weight.columns is not None)
+
+
+def describe(layers: Mapping[str, Scheme], ignore: Sequence[str]) -> dict[str, Any]:
+    """The `quantization_config` for layers of one kind in their default schemes."""
+    schemes = list(dict.fromkeys(layers.values()))
+    if schemes[0].is_fp8:
+        return {
+            "quant_method": "fp8",
+            "activation_scheme": "dynamic",
+            "fmt": "e4m3",
+            "weight_block_size": [BLOCK, BLOCK],
+            "modules_to_not_convert": list(ignore),
+        }
+
+    def config_group(scheme: Scheme) -> dict[str, Any]:
+        grouped = scheme.group_size != WHOLE_ROW
+        return {
+            "targets": [name for name in layers if layers[name] == scheme] if len(schemes) > 1 else ["Linear"],
+            "format": scheme.layout,
+            "weights": {
+                "num_bits": 4,
+                "type": "int",
+                "symmetric": scheme.symmetric,
+                "strategy": "group" if grouped else "channel",
+                "group_size": scheme.group_size if grouped else None,
+                "actorder": "group" if scheme.reordered else None,
+            },
+        }
+
+    return {
+        "quant_method": "compressed-tensors",
+        "format": "pack-quantized",
+        "quantization_status": "compressed",
+        "config_groups": {f"group_{index}": config_group(scheme) for index, scheme in enumerate(schemes)},
+        "ignore": list(ignore),
+    }
+
+
+def write(weight: Int4Weight | Fp8Weight, scheme: Scheme) -> dict[str, Tensor]:
+    if scheme.is_fp8 != isinstance(weight, Fp8Weight):
+        raise ArgumentError(f"{weight} cannot be saved in the {scheme.layout!r} format")
+    if isinstance(weight, Fp8Weight):
+        return {
+            "weight": weight.values,
+            "weight_scale_inv" if scheme.layout == "fp8" else "weight_scale": weight.scales,
+        }
+    plain = weight.unpack()
+    if scheme.group_size != plain.group_size:
+        raise ArgumentError(f"{weight} cannot be saved with a group size of {scheme.group_size}")
+    if scheme.symmetric and (plain.zeros != SYMMETRIC_ZERO).any():
+        raise ArgumentError(f"{weight} has zero points, so it cannot be saved as symmetric")
+    writer = {"awq": _awq, "gptq": _gptq, "gptq_v2": _gptq, "pack-quantized": _pack_quantized}[scheme.layout]
+    return {key: tensor.clone(memory_format=torch.contiguous_format) for key, tensor in writer(plain, scheme).items()}
+
+
+def _awq(plain: Int4Codes, scheme: Scheme) -> dict[str, Tensor]:
+    if plain.groups is not None or len(plain.codes) % 8:
+        raise ArgumentError("the 'awq' format needs groups in order along K, and N a multiple of 8")
+    return {"qweight": pack_rows_awq(plain.codes.T), "qzeros": pack_rows_awq(plain.zeros.T), "scales": plain.scales.T}
+
+
+def _gptq(plain: Int4Codes, scheme: Scheme) -> dict[str, Tensor]:
+    zeros = pack_rows(plain.zeros.T)
+    return {
+        "qweight": pack_rows(plain.codes).T,
+        "qzeros": zeros - GPTQ_V1_OFFSET if scheme.layout == "gptq" else zeros,
+        "scales": plain.scales.T,
+        "g_idx": plain.column_groups().int(),
+    }
+
+
+def _pack_quantized(plain: Int4Codes, scheme: Scheme) -> dict[str, Tensor]:
+    tensors = {
+        "weight_packed": pack_rows(plain.codes),
+        "weight_scale": plain.scales,
+        "weight_shape": torch.tensor(plain.codes.shape),
+    }
+    if not scheme.symmetric:
+        tensors["weight_zero_point"] = pack_rows(plain.zeros.T).T
+    if scheme.reordered or plain.groups is not None:
+        tensors["weight_g_idx"] = plain.column_groups().int()
+    return tensors
