@@ -1,0 +1,17 @@
+"""Torch modules over the library's products, and calls that convert, load and shard whole models."""
+
+from warploom.nn.convert import convert_model, quantize_model, warm_up
+from warploom.nn.linear import Linear
+from warploom.nn.parallel import ColumnParallelLinear, RowParallelLinear, parallelize_model
+from warploom.nn.pretrained import from_pretrained
+
+__all__ = [
+    "ColumnParallelLinear",
+    "Linear",
+    "RowParallelLinear",
+    "convert_model",
+    "from_pretrained",
+    "parallelize_model",
+    "quantize_model",
+    "warm_up",
+]

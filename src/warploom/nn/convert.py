@@ -1,0 +1,108 @@
+"""Give an existing model our layers, dense or quantised, and compile their kernels ahead of use."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+from warploom import ops
+from warploom.errors import ArgumentError, ArgumentTypeError
+from warploom.nn.linear import Linear
+from warploom.nn.parallel import RowParallelLinear
+from warploom.nn.surgery import Model, is_plain_linear, is_tied, replace_modules, with_progress
+from warploom.quant import quantize
+from warploom.quant.config import names_module
+from warploom.quant.int4 import STEPS, WHOLE_ROW
+from warploom.quant.quantizers import check_recipe
+from warploom.quant.writers import describe
+
+
+def convert_model(model: Model, *, skip: str | Iterable[str] = ()) -> Model:
+    """Swap every `torch.nn.Linear` for ours, in place, over the same weights. The model is frozen for inference."""
+    layers = _dense_layers(model, skip)
+    model.requires_grad_(False)
+    return replace_modules(model, {name: Linear(layer.weight, layer.bias) for name, layer in layers.items()})
+
+
+def quantize_model(
+    model: Model,
+    kind: str,
+    *,
+    group_size: int = 128,
+    skip: str | Iterable[str] = (),
+    include_head: bool = False,
+    progress: bool = True,
+) -> Model:
+    """Quantise the linear layers to "int4" or "fp8", in place. On an error the model is unchanged.
+
+    `skip` names modules to leave alone: "down_proj", "layers.0", "layers.*.mlp" or "re:" and a regular expression.
+    The output head of a transformers model is left alone too, unless `include_head` is set. Such a model's
+    `save_pretrained` then writes a standard checkpoint.
+    """
+    check_recipe(kind, group_size)
+    config = getattr(model, "config", None)
+    if getattr(config, "quantization_config", None):
+        raise ArgumentError("the model is quantised already")
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
+    layers = {name: layer for name, layer in _dense_layers(model, skip).items() if include_head or layer is not head}
+    if not layers:
+        raise ArgumentError(f"{type(model).__name__} has no torch.nn.Linear left to quantise")
+    unties_head = head in layers.values() and is_tied(model, head)  # type: ignore[arg-type]
+
+    quantized: dict[nn.Module, Linear] = {}  # by layer, as one may go by several names
+    for name, layer in with_progress(layers.items(), f"Quantising to {kind}", progress):
+        assert isinstance(layer.weight, Tensor)
+        size = _dividing_group_size(layer.in_features, group_size) if kind == "int4" else group_size
+        try:
+            quantized[layer] = Linear(quantize(layer.weight, kind, size), layer.bias)
+        except (ArgumentError, ArgumentTypeError) as error:
+            raise type(error)(f"layer {name!r}: {error}") from None
+    replace_modules(model, {name: quantized[layer] for name, layer in layers.items()})
+
+    if config is not None and hasattr(config, "save_pretrained"):
+        linears = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear | Linear)}
+        schemes = {name: scheme for name, layer in linears.items() if (scheme := getattr(layer, "scheme", None))}
+        config.quantization_config = describe(schemes, ignore=[name for name in linears if name not in schemes])
+        if unties_head:
+            config.tie_word_embeddings = False
+    return model
+
+
+def warm_up(model: nn.Module, dtype: torch.dtype | None = None) -> None:
+    """Compile, in parallel, every kernel that the model's layers need for any number of tokens.
+
+    `dtype` is that of the activations, by default that of the model's 16-bit parameters.
+    """
+    layers = [module for module in model.modules() if isinstance(module, Linear)]
+    if not layers:
+        raise ArgumentError(f"{type(model).__name__} has no warploom layers; convert or quantise it first")
+    dtypes = {dtype} if dtype else {own.dtype for own in model.parameters()} & {torch.float16, torch.bfloat16}
+    if len(dtypes) != 1:
+        raise ArgumentError("the model's parameters do not show whether its activations are fp16 or bf16; pass `dtype`")
+    (dtype,) = dtypes
+    if whole := [(layer.weight, layer.bias) for layer in layers if not isinstance(layer, RowParallelLinear)]:
+        ops.warm_up(whole, dtype)
+    if partial := [(layer.weight, None) for layer in layers if isinstance(layer, RowParallelLinear)]:
+        ops.warm_up(partial, dtype, out_dtype=torch.float32)
+
+
+def _dense_layers(model: nn.Module, skip: str | Iterable[str]) -> dict[str, nn.Linear | Linear]:
+    if not isinstance(model, nn.Module):
+        raise ArgumentTypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    if is_plain_linear(model):
+        raise ArgumentError("a lone layer cannot be replaced in place; build a warploom.nn.Linear from its weight")
+    modules = dict(model.named_modules(remove_duplicate=False))
+    patterns = [skip] if isinstance(skip, str) else list(skip)
+    for pattern in patterns:
+        if not any(names_module([pattern], name) for name in modules):
+            raise ArgumentError(f"{pattern!r} in `skip` names no module of the model")
+    return {
+        name: module
+        for name, module in modules.items()
+        if is_plain_linear(module) and isinstance(module.weight, Tensor) and not names_module(patterns, name)
+    }
+
+
+def _dividing_group_size(k: int, wanted: int) -> int:
+    """compressed-tensors cannot read a short last group, so such a layer gets smaller groups, or failing that, one."""
+    return next((size for size in (wanted, *STEPS) if size <= wanted and k % size == 0), WHOLE_ROW)

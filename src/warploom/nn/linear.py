@@ -1,0 +1,136 @@
+"""A linear layer for inference over a dense, int4 or FP8 weight."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from warploom import ops
+from warploom.errors import ArgumentError, ArgumentTypeError, CheckpointError
+from warploom.quant import Fp8Weight, Int4Weight
+from warploom.quant.config import TENSOR_NAMES, Scheme
+from warploom.quant.readers import read
+from warploom.quant.writers import default_scheme, write
+
+Weight = Tensor | Int4Weight | Fp8Weight
+
+
+class Linear(nn.Module):
+    """`x @ weight.T + bias`, where `weight` is a tensor [N, K], an `Int4Weight` or an `Fp8Weight`.
+
+    A quantised weight follows `.to()` between devices but never changes dtype. In `state_dict` it takes the
+    checkpoint format `scheme`: by default compressed-tensors for int4, and "fp8" for FP8.
+    """
+
+    bias: nn.Parameter | None
+
+    # The fields of a quantised weight. Its tensors are buffers, which torch.compile knows to stay at one address.
+    words: Tensor
+    values: Tensor
+    scales: Tensor
+    columns: Tensor | None
+
+    def __init__(self, weight: Weight, bias: Tensor | None = None, *, scheme: Scheme | None = None) -> None:
+        super().__init__()
+        if not isinstance(weight, Weight):
+            raise ArgumentTypeError(f"weight must be a tensor, Int4Weight or Fp8Weight, not {type(weight).__name__}")
+        if len(weight.shape) != 2:
+            raise ArgumentError(f"weight must be a matrix [N, K], but its shape is {list(weight.shape)}")
+        self.out_features, self.in_features = weight.shape
+        if bias is not None and bias.shape != (self.out_features,):
+            raise ArgumentError(f"bias has shape {list(bias.shape)}, expected [{self.out_features}]")
+
+        self.scheme: Scheme | None = None
+        if isinstance(weight, Tensor):
+            self._parameters["weight"] = _frozen(weight)
+        else:
+            self.scheme = scheme or default_scheme(weight)
+            self._hold(weight)
+        self.register_parameter("bias", None if bias is None else _frozen(bias))
+
+    @property
+    def weight(self) -> Weight:
+        if self.scheme is None:
+            return self._parameters["weight"]  # type: ignore[return-value]
+        if self.scheme.is_fp8:
+            return Fp8Weight(self.values, self.scales)
+        shape = (self.out_features, self.in_features)
+        return Int4Weight(self.words, self.scales, self.columns, shape, self.step, self.group_size)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ops.linear(x, self.weight, self.bias)
+
+    def extra_repr(self) -> str:
+        kind = (
+            "dense" if self.scheme is None else "fp8" if self.scheme.is_fp8 else f"int4 in groups of {self.group_size}"
+        )
+        return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}, {kind}"
+
+    def _hold(self, weight: Int4Weight | Fp8Weight) -> None:
+        if isinstance(weight, Int4Weight):
+            self.step, self.group_size = weight.step, weight.group_size
+        for field in fields(weight):
+            new, old = getattr(weight, field.name), self._buffers.get(field.name)
+            if old is not None and new is not None and not old.is_meta and _alike(old, new):
+                old.copy_(new)  # a captured CUDA graph goes on reading this memory
+            elif isinstance(new, Tensor | None):
+                self.register_buffer(field.name, new, persistent=False)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        packed = {id(buffer) for buffer in self._buffers.values()}
+
+        def keeping_packed_dtypes(tensor: Tensor) -> Tensor:
+            if id(tensor) not in packed:
+                return fn(tensor)
+            result = fn(tensor.flatten().view(torch.uint8))  # casts leave integers alone, except for Module.type
+            return (
+                result.view(tensor.dtype).view_as(tensor) if result.dtype == torch.uint8 else tensor.to(result.device)
+            )
+
+        return super()._apply(keeping_packed_dtypes, recurse)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        if self.scheme is not None and not isinstance(weight := self.weight, Tensor):
+            destination.update({prefix + key: tensor for key, tensor in write(weight, self.scheme).items()})
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(
+        self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], strict: bool, missing: list[str], *rest: Any
+    ) -> None:
+        if self.scheme is not None:
+            names = TENSOR_NAMES[self.scheme.layout]
+            tensors = {name: state.pop(prefix + name) for name in names if prefix + name in state}
+            if tensors:
+                weight = read_layer(
+                    prefix.removesuffix("."), tensors, self.scheme, (self.out_features, self.in_features)
+                )
+                self._hold(weight if metadata.get("assign_to_params_buffers") else weight.to(self.scales.device))
+            else:
+                missing.append(prefix + names[0])
+        super()._load_from_state_dict(state, prefix, metadata, strict, missing, *rest)
+
+
+def read_layer(name: str, tensors: dict[str, Tensor], scheme: Scheme, shape: tuple[int, int]) -> Int4Weight | Fp8Weight:
+    """Read a weight that has to be of `shape`."""
+    try:
+        weight = read(tensors, scheme)
+        if weight.shape != shape:
+            raise CheckpointError(f"the checkpoint's weight is {list(weight.shape)}, but the model's is {list(shape)}")
+    except CheckpointError as error:
+        raise CheckpointError(f"layer {name!r}: {error}") from None
+    return weight
+
+
+def _frozen(tensor: Tensor) -> nn.Parameter:
+    """A parameter that is frozen already is kept as it is, so that tied weights stay tied."""
+    if isinstance(tensor, nn.Parameter) and not tensor.requires_grad:
+        return tensor
+    return nn.Parameter(tensor.detach(), requires_grad=False)
+
+
+def _alike(old: Tensor, new: Tensor) -> bool:
+    return (old.shape, old.dtype, old.device) == (new.shape, new.dtype, new.device)

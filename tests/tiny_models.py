@@ -1,0 +1,29 @@
+"""A small Llama with random weights, and a plain torch stand-in for `warploom.linear`."""
+
+import torch
+
+TOKENS = torch.tensor([[3, 14, 15, 92, 65, 35]])
+
+
+def reference_linear(x, weight, bias=None, *, out_dtype=None):
+    dense = weight.float() if isinstance(weight, torch.Tensor) else weight.dequantize(torch.float32)
+    return torch.nn.functional.linear(x.float(), dense, None if bias is None else bias.float()).to(out_dtype or x.dtype)
+
+
+def tiny_llama(dtype=torch.float16, **changes):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_attention_heads": 4, "num_key_value_heads": 4}
+    config = LlamaConfig(**{**sizes, "vocab_size": 96, "num_hidden_layers": 1, **changes})
+    torch.manual_seed(0)
+    model = LlamaForCausalLM(config)
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            parameter.data.normal_(std=0.02)
+        parameter.data = parameter.data.to(dtype)  # not the rotary table, which loading leaves in fp32
+    return model.eval()
+
+
+def logits(model):
+    with torch.no_grad():
+        return model(TOKENS).logits
