@@ -42,7 +42,7 @@ def largest_error(expected, actual):
     return max(abs(a - b) for a, b in zip(expected, actual))
 """
 
-RECIPES = [("fp8", 128), ("int4", 128), ("int4", 32)]
+RECIPES = [("fp8", 128), ("int4", 64), ("int4", 32)]
 
 
 def dequantize_layers(model: nn.Module) -> None:

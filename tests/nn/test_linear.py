@@ -66,7 +66,7 @@ def test_state_is_a_standard_checkpoint():
     state = layer.state_dict()
     assert set(state) == {"weight_packed", "weight_scale", "weight_shape", "weight_zero_point", "bias"}
     assert torch.equal(load_weight(state, save_weight(layer.weight)[1]).dequantize(), layer.weight.dequantize())
-    assert set(make("fp8").state_dict()) == {"weight", "weight_scale_inv", "bias"}
+    assert set(make("fp8").state_dict()) == {"weight", "weight_scale", "bias"}
 
 
 def test_wrong_state_is_refused():

@@ -72,9 +72,19 @@ def test_quantise_save_and_reload_in_shards(kind, include_head, tmp_path):
     assert loaded.generate(TOKENS, max_new_tokens=2, min_new_tokens=2).shape == (1, 8)
 
 
-def test_groups_shrink_until_they_divide_k():
-    model = torch.nn.Sequential(*(torch.nn.Linear(k, 8) for k in (256, 576, 96, 40)))
-    assert [layer.weight.group_size for layer in quantize_model(model, "int4")] == [128, 64, 32, -1]
+@pytest.mark.parametrize(
+    ("widths", "sizes"),
+    [([256, 384], [128, 128]), ([576, 1536], [64, 64]), ([96, 128], [32, 32]), ([40, 128], [-1, 128])],
+)
+def test_groups_shrink_until_they_divide_k(widths, sizes):
+    model = torch.nn.Sequential(*(torch.nn.Linear(k, 8) for k in widths))
+    assert [layer.weight.group_size for layer in quantize_model(model, "int4")] == sizes
+
+
+def test_a_model_with_two_group_sizes_reloads(tmp_path):
+    model = quantize_model(tiny_llama(intermediate_size=100), "int4")
+    model.save_pretrained(tmp_path)
+    assert torch.equal(logits(from_pretrained(tmp_path)), logits(model))
 
 
 def test_an_error_leaves_the_model_as_it_was():

@@ -170,3 +170,9 @@ def test_what_cannot_be_read_is_refused_by_name(name, changes, message):
 def test_a_format_that_would_lose_values_is_refused(name, message):
     with pytest.raises(ArgumentError, match=message):
         save_weight(quantize(torch.ones(16, 128), "int4"), read_layer(name)[1])
+
+
+@pytest.mark.parametrize(("k", "declared"), [(256, True), (576, False)])
+def test_fp8_activations_are_declared_only_in_whole_groups(k, declared):
+    _, config = save_weight(quantize(torch.ones(16, k), "fp8"))
+    assert (config["config_groups"]["group_0"]["input_activations"] is not None) == declared

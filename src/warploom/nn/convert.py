@@ -35,6 +35,7 @@ def quantize_model(
 ) -> Model:
     """Quantise the linear layers to "int4" or "fp8", in place. On an error the model is unchanged.
 
+    int4 groups shrink to 64 or 32 if `group_size` does not divide every layer's K.
     `skip` names modules to leave alone: "down_proj", "layers.0", "layers.*.mlp" or "re:" and a regular expression.
     The output head of a transformers model is left alone too, unless `include_head` is set. Such a model's
     `save_pretrained` then writes a standard checkpoint.
@@ -49,12 +50,13 @@ def quantize_model(
         raise ArgumentError(f"{type(model).__name__} has no torch.nn.Linear left to quantise")
     unties_head = head in layers.values() and is_tied(model, head)  # type: ignore[arg-type]
 
+    widths = {layer.in_features for layer in layers.values()}
+    sizes = _group_sizes(widths, group_size) if kind == "int4" else dict.fromkeys(widths, group_size)
     quantized: dict[nn.Module, Linear] = {}  # by layer, as one may go by several names
     for name, layer in with_progress(layers.items(), f"Quantising to {kind}", progress):
         assert isinstance(layer.weight, Tensor)
-        size = _dividing_group_size(layer.in_features, group_size) if kind == "int4" else group_size
         try:
-            quantized[layer] = Linear(quantize(layer.weight, kind, size), layer.bias)
+            quantized[layer] = Linear(quantize(layer.weight, kind, sizes[layer.in_features]), layer.bias)
         except (ArgumentError, ArgumentTypeError) as error:
             raise type(error)(f"layer {name!r}: {error}") from None
     replace_modules(model, {name: quantized[layer] for name, layer in layers.items()})
@@ -62,7 +64,7 @@ def quantize_model(
     if config is not None and hasattr(config, "save_pretrained"):
         linears = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear | Linear)}
         schemes = {name: scheme for name, layer in linears.items() if (scheme := getattr(layer, "scheme", None))}
-        config.quantization_config = describe(schemes, ignore=[name for name in linears if name not in schemes])
+        config.quantization_config = describe(schemes, widths, [name for name in linears if name not in schemes])
         if unties_head:
             config.tie_word_embeddings = False
     return model
@@ -103,6 +105,11 @@ def _dense_layers(model: nn.Module, skip: str | Iterable[str]) -> dict[str, nn.L
     }
 
 
-def _dividing_group_size(k: int, wanted: int) -> int:
-    """compressed-tensors cannot read a short last group, so such a layer gets smaller groups, or failing that, one."""
-    return next((size for size in (wanted, *STEPS) if size <= wanted and k % size == 0), WHOLE_ROW)
+def _group_sizes(widths: set[int], wanted: int) -> dict[int, int]:
+    """The group size for each K: the largest up to `wanted` that divides them all, or whole rows for an odd K.
+
+    compressed-tensors cannot read a short last group, and transformers unpacks all layers with one group size.
+    """
+    even = {k for k in widths if k % min(STEPS) == 0}
+    shared = next(size for size in (wanted, *STEPS) if size <= wanted and not any(k % size for k in even))
+    return {k: shared if k in even else WHOLE_ROW for k in widths}

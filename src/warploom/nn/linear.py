@@ -23,7 +23,7 @@ class Linear(nn.Module):
     """`x @ weight.T + bias`, where `weight` is a tensor [N, K], an `Int4Weight` or an `Fp8Weight`.
 
     A quantised weight follows `.to()` between devices but never changes dtype. In `state_dict` it takes the
-    checkpoint format `scheme`: by default compressed-tensors for int4, and "fp8" for FP8.
+    checkpoint format `scheme`: by default compressed-tensors.
     """
 
     bias: nn.Parameter | None

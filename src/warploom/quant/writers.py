@@ -1,6 +1,6 @@
 """Turn weights back into the tensors and config of a standard checkpoint."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,51 +19,57 @@ def save_weight(
 ) -> tuple[dict[str, Tensor], Config]:
     """The tensors and the config from which `load_weight` gives `weight` back.
 
-    Without a config, int4 is written as compressed-tensors and FP8 in the "fp8" format.
+    Without a config, the format is compressed-tensors.
     """
-    config = quantization_config or describe({"": default_scheme(weight)}, ignore=[])
+    config = quantization_config or describe({"": default_scheme(weight)}, widths=[weight.shape[1]], ignore=[])
     return write(weight, layer_scheme(config, name)), config
 
 
 def default_scheme(weight: Int4Weight | Fp8Weight) -> Scheme:
     if isinstance(weight, Fp8Weight):
-        return Scheme("fp8")
+        return Scheme("float-quantized")
     return Scheme("pack-quantized", weight.group_size, reordered=weight.columns is not None)
 
 
-def describe(layers: Mapping[str, Scheme], ignore: Sequence[str]) -> dict[str, Any]:
-    """The `quantization_config` for layers of one kind in their default schemes."""
+def describe(layers: Mapping[str, Scheme], widths: Collection[int], ignore: Sequence[str]) -> dict[str, Any]:
+    """The `quantization_config` for layers of one kind in their default schemes. `widths` are their Ks."""
     schemes = list(dict.fromkeys(layers.values()))
-    if schemes[0].is_fp8:
-        return {
-            "quant_method": "fp8",
-            "activation_scheme": "dynamic",
-            "fmt": "e4m3",
-            "weight_block_size": [BLOCK, BLOCK],
-            "modules_to_not_convert": list(ignore),
-        }
-
-    def config_group(scheme: Scheme) -> dict[str, Any]:
-        grouped = scheme.group_size != WHOLE_ROW
-        return {
+    groups = {
+        f"group_{index}": {
             "targets": [name for name in layers if layers[name] == scheme] if len(schemes) > 1 else ["Linear"],
             "format": scheme.layout,
-            "weights": {
-                "num_bits": 4,
-                "type": "int",
-                "symmetric": scheme.symmetric,
-                "strategy": "group" if grouped else "channel",
-                "group_size": scheme.group_size if grouped else None,
-                "actorder": "group" if scheme.reordered else None,
-            },
+            **_arguments(scheme, widths),
         }
-
+        for index, scheme in enumerate(schemes)
+    }
     return {
         "quant_method": "compressed-tensors",
-        "format": "pack-quantized",
+        "format": schemes[0].layout,
         "quantization_status": "compressed",
-        "config_groups": {f"group_{index}": config_group(scheme) for index, scheme in enumerate(schemes)},
+        "config_groups": groups,
         "ignore": list(ignore),
+    }
+
+
+def _arguments(scheme: Scheme, widths: Collection[int]) -> dict[str, Any]:
+    if scheme.is_fp8:
+        fp8 = {"num_bits": 8, "type": "float", "symmetric": True}
+        activations = {**fp8, "strategy": "group", "group_size": BLOCK, "dynamic": True}
+        return {
+            "weights": {**fp8, "strategy": "block", "block_structure": [BLOCK, BLOCK]},
+            # compressed-tensors cannot round activations in a short last group, so it is asked to leave them alone.
+            "input_activations": None if any(k % BLOCK for k in widths) else activations,
+        }
+    grouped = scheme.group_size != WHOLE_ROW
+    return {
+        "weights": {
+            "num_bits": 4,
+            "type": "int",
+            "symmetric": scheme.symmetric,
+            "strategy": "group" if grouped else "channel",
+            "group_size": scheme.group_size if grouped else None,
+            "actorder": "group" if scheme.reordered else None,
+        }
     }
 
 
