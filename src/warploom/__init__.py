@@ -1,1 +1,32 @@
 """A tile language, compiler, simulator and GEMM library for GPU tensor cores."""
+
+from warploom import layout, pipeline
+from warploom.dtypes import (
+    bfloat16,
+    boolean,
+    float8_e4m3fn,
+    float8_e4m3fnuz,
+    float8_e5m2,
+    float8_e5m2fnuz,
+    float16,
+    float32,
+    float64,
+    int4,
+    int8,
+    int16,
+    int32,
+    int64,
+    uint4,
+    uint8,
+    uint16,
+    uint32,
+    uint64,
+    void_p,
+)
+from warploom.errors import CompileError, DeadlockError, Error, MemoryAccessError, RaceError, SimulationError
+from warploom.lang.builtins import Class
+from warploom.lang.values import RegisterTensor, cdiv
+from warploom.lang.views import GlobalTensor, SharedTensor
+from warploom.quant import Fp8Weight, Int4Weight, load_weight, quantize
+from warploom.runtime.modes import dependent_launch, simulate
+from warploom.runtime.script import Script, autotune

@@ -1,0 +1,124 @@
+"""Device functions for the floats that C++ lacks: conversions, and arithmetic on pairs of 16-bit values."""
+
+from __future__ import annotations
+
+import ml_dtypes
+import numpy as np
+
+from warploom import dtypes as t
+from warploom.dtypes import DataType
+from warploom.ir import operators as op
+from warploom.ir.operators import Operator
+from warploom.isa.machine import Writer
+from warploom.isa.mma import PTX_TYPES
+
+
+def _ptx(c: Writer, name: str, result: str, parameters: str, code: str, inputs: str) -> str:
+    constraint = {"float": "f", "u16": "h", "u32": "r"}[result]
+    body = f'{result} y; asm("{code}" : "={constraint}"(y) : {inputs}); return y;'
+    return c.define(name, f"DEVICE {result} $name({parameters}) {{ {body} }}")
+
+
+def _native_fp8(c: Writer, dtype: DataType) -> bool:
+    return c.target.vendor == "nvidia" and c.target.has("fp8") and dtype in PTX_TYPES
+
+
+def _fp8_format(dtype: DataType) -> tuple[int, int, str]:
+    """Mantissa bits, exponent bias, and a test that the byte `x` is a NaN."""
+    info = ml_dtypes.finfo(dtype.numpy)
+    nan = (
+        "x == 0x80"
+        if dtype.name.endswith("fnuz")
+        else "(x & 0x7f) > 0x7c"
+        if dtype is t.float8_e5m2
+        else "(x & 0x7f) == 0x7f"
+    )
+    return info.nmant, 1 - info.minexp, nan
+
+
+def widen(c: Writer, dtype: DataType) -> str:
+    """The function from a narrow float's bits to float."""
+    name = f"from_{dtype}"
+    if dtype is t.bfloat16:
+        return c.define(name, "DEVICE float $name(u16 x) { return bit_cast<float>(u32(x) << 16); }")
+    if dtype is t.float16 and c.target.vendor == "amd":
+        return c.define(name, "DEVICE float $name(u16 x) { return bit_cast<_Float16>(x); }")
+    if dtype is t.float16:
+        return _ptx(c, name, "float", "u16 x", "cvt.f32.f16 %0, %1;", '"h"(x)')
+    half = widen(c, t.float16)
+    if dtype is t.float8_e5m2:
+        return c.define(name, f"DEVICE float $name(u8 x) {{ return {half}(x << 8); }}")
+    mantissa, bias, nan = _fp8_format(dtype)
+    # Placed in a float's fields, the bits read as the value times a power of two, subnormals included.
+    value = f"bit_cast<float>(u32(x & 0x80) << 24 | u32(x & 0x7f) << {23 - mantissa}) * 0x1p{127 - bias}f"
+    return c.define(name, f"DEVICE float $name(u8 x) {{ return {nan} ? bit_cast<float>(0x7fc00000) : {value}; }}")
+
+
+def narrow(c: Writer, dtype: DataType) -> str:
+    """The function from float to a narrow float's bits. It rounds to nearest even; 8-bit floats saturate."""
+    name = f"to_{dtype}"
+    if dtype.bits == 16 and c.target.vendor == "amd":
+        kind = "_Float16" if dtype is t.float16 else "__bf16"
+        return c.define(name, f"DEVICE u16 $name(float x) {{ return bit_cast<u16>(({kind})x); }}")
+    if dtype.bits == 16:
+        return _ptx(c, name, "u16", "float x", f"cvt.rn.{PTX_TYPES[dtype]}.f32 %0, %1;", '"f"(x)')
+    if pair := narrow_pair(c, dtype):
+        return c.define(name, f"DEVICE u8 $name(float x) {{ return {pair}(x, 0); }}")
+    mantissa, bias, _ = _fp8_format(dtype)
+    shift, nan = 23 - mantissa, int(np.array(np.nan, dtype.numpy).view(np.uint8))
+    signed = "bits ? sign | bits : 0" if dtype.name.endswith("fnuz") else "sign | bits"
+    return c.define(
+        name,
+        "DEVICE u8 $name(float x) {\n"
+        f"  if (x != x) return {nan:#x};\n"
+        "  u32 sign = bit_cast<u32>(x) >> 24 & 0x80, bits = bit_cast<u32>(x) & 0x7fffffff;\n"
+        f"  float size = bit_cast<float>(bits) < {dtype.limits[1]}f ? bit_cast<float>(bits) : {dtype.limits[1]}f;\n"
+        "  bits = bit_cast<u32>(size);\n"
+        f"  if (size < 0x1p{1 - bias}f) bits = bit_cast<u32>(size + 0x1p{24 - bias - mantissa}f) & 0xff;  // a subnormal\n"
+        f"  else bits = ((bits + {(1 << shift - 1) - 1:#x} + (bits >> {shift} & 1)) >> {shift}) - {127 - bias << mantissa};\n"
+        f"  return {signed};\n}}",
+    )
+
+
+def narrow_pair(c: Writer, dtype: DataType) -> str | None:
+    """The function from two floats to two narrow ones side by side, if one instruction does that."""
+    parameters, inputs = "float low, float high", '"f"(high), "f"(low)'
+    if dtype.bits == 16 and c.target.vendor == "nvidia":
+        return _ptx(c, f"to_{dtype}x2", "u32", parameters, f"cvt.rn.{PTX_TYPES[dtype]}x2.f32 %0, %1, %2;", inputs)
+    if dtype.bits == 8 and _native_fp8(c, dtype):
+        return _ptx(
+            c, f"to_{dtype}x2", "u16", parameters, f"cvt.rn.satfinite.{PTX_TYPES[dtype]}x2.f32 %0, %1, %2;", inputs
+        )
+    return None
+
+
+def join_halves(c: Writer) -> str:
+    if c.target.vendor == "amd":
+        return c.define("join", "DEVICE u32 $name(u16 low, u16 high) { return low | u32(high) << 16; }")
+    return _ptx(c, "join", "u32", "u16 low, u16 high", "mov.b32 %0, {%1, %2};", '"h"(low), "h"(high)')
+
+
+def pair_operation(c: Writer, operator: Operator, dtype: DataType) -> str | None:
+    """The function that applies an operator to both halves of words of 16-bit floats, if one instruction does that."""
+    if operator not in (op.ADD, op.SUB, op.MUL, op.FMA) or dtype not in (t.float16, t.bfloat16):
+        return None
+    name, names = f"{operator.name}_{dtype}x2", "abc" if operator is op.FMA else "ab"
+    parameters = ", ".join(f"u32 {x}" for x in names)
+    if c.target.vendor == "amd":
+        if dtype is t.bfloat16:
+            return None
+        pairs = [f"bit_cast<vector<_Float16, 2>>({x})" for x in names]
+        value = (
+            f"__builtin_elementwise_fma({', '.join(pairs)})"
+            if operator is op.FMA
+            else f" {operator.symbol} ".join(pairs)
+        )
+        body = f"#pragma clang fp contract(off)\n  return bit_cast<u32>({value});"
+        return c.define(name, f"DEVICE u32 $name({parameters}) {{\n{body}\n}}")
+    if dtype is t.bfloat16 and operator is not op.FMA and not c.target.has("tma"):  # before Hopper it has only fma
+        arguments = {op.ADD: "a, 0x3f803f80, b", op.SUB: "b, 0xbf80bf80, a", op.MUL: "a, b, 0x80008000"}[operator]
+        return c.define(
+            name, f"DEVICE u32 $name({parameters}) {{ return {pair_operation(c, op.FMA, dtype)}({arguments}); }}"
+        )
+    code = f"{operator.name}.rn.{PTX_TYPES[dtype]}x2 %0, {', '.join(f'%{k + 1}' for k in range(len(names)))};"
+    return _ptx(c, name, "u32", parameters, code, ", ".join(f'"r"({x})' for x in names))

@@ -1,0 +1,1 @@
+"""From tile operations to thread instructions. `passes.py` lists the steps."""

@@ -1,0 +1,111 @@
+"""Replaces every tile operation by thread instructions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from warploom.compiler import bulk, registers, transfers
+from warploom.compiler.context import Lowering
+from warploom.compiler.products import WarpgroupPlan, plan_product
+from warploom.errors import CompileError
+from warploom.ir import tiles
+from warploom.ir.core import Block, Scope, Statement, walk
+from warploom.ir.kernel import Kernel
+from warploom.ir.memory import Window
+from warploom.isa import wgmma
+from warploom.isa.mbarrier import BarrierArrive
+from warploom.isa.sync import ClusterArrive, FenceProxy
+
+
+def _new_tile(b: Lowering, op: tiles.NewTile) -> None:
+    assert op.tile.layout is not None
+    b.arrays[op.tile] = b.declare(op.tile.name or "tile", op.tile.dtype, op.tile.layout).registers
+
+
+def _load(b: Lowering, op: tiles.LoadTile) -> None:
+    target = b.held(op.target)
+    transfers.convert(b, transfers.load(b, op.window, target.layout, target), target.layout, target)
+
+
+def _store(b: Lowering, op: tiles.StoreTile) -> None:
+    if op.add:
+        transfers.add(b, op.window, b.held(op.source))
+    else:
+        transfers.store(b, op.window, b.held(op.source), op.barrier)
+
+
+def _gemm_wait(b: Lowering, op: tiles.GemmWait) -> None:
+    if b.target.has("wgmma") and b.group.is_whole(wgmma.WARPGROUP):  # other products are complete when issued
+        b.emit(wgmma.WgmmaWait(op.pending))
+
+
+LOWERINGS: dict[type, Callable[[Lowering, Any], None]] = {
+    tiles.NewTile: _new_tile,
+    tiles.Compute: registers.compute,
+    tiles.Permute: registers.permute,
+    tiles.Reshape: registers.reshape,
+    tiles.Slice: registers.slice_,
+    tiles.Insert: registers.insert,
+    tiles.Reinterpret: registers.reinterpret,
+    tiles.Reduce: registers.reduce,
+    tiles.Item: registers.item,
+    tiles.PrintTile: registers.print_tile,
+    tiles.LoadTile: _load,
+    tiles.StoreTile: _store,
+    tiles.CopyTile: lambda b, op: transfers.copy(b, op.target, op.source, op.evict),
+    tiles.BulkCopy: bulk.bulk_copy,
+    tiles.Gemm: lambda b, op: plan_product(op, b.target).lower(b),
+    tiles.GemmWait: _gemm_wait,
+    tiles.Sync: lambda b, op: b.sync(),
+}
+
+
+def lower_tiles(kernel: Kernel) -> None:
+    statements = list(walk(kernel.body))
+    products = [op for op in statements if isinstance(op, tiles.Gemm)]
+    products = [op for op in products if isinstance(plan_product(op, kernel.target), WarpgroupPlan)]
+
+    # Tensor cores read shared memory through another proxy than threads write it. If a `gemm` reads what threads
+    # wrote, they fence before each barrier.
+    written = {op.window.memory for op in statements if isinstance(op, tiles.StoreTile)}
+    written |= {op.target.memory for op in statements if isinstance(op, tiles.CopyTile)}
+    operands = [x for op in products if op.mode != "raw" for x in (op.a, op.b) if isinstance(x, Window)]
+    fenced = any(operand.memory in written for operand in operands)
+
+    # Other work on the registers of an asynchronous product must stay on its own side of the fence and the wait.
+    asynchronous = {tile for op in products for tile in op.tiles()}
+
+    b = Lowering(kernel)
+
+    def lower(statement: Statement) -> None:
+        if fenced and isinstance(statement, tiles.Sync | BarrierArrive | ClusterArrive):
+            b.emit(FenceProxy())
+        if not isinstance(statement, tiles.TileOp):
+            b.emit(statement)
+            b.groups += [statement.group] if isinstance(statement, Scope) else []
+            for block in statement.blocks:
+                lower_block(block)
+            if isinstance(statement, Scope):
+                b.groups.pop()
+            return
+        pinned = [] if isinstance(statement, tiles.Gemm | tiles.NewTile) else list(statement.tiles())
+        written = pinned[:1] if isinstance(statement, tiles.Producer) else []
+        for tile in dict.fromkeys(tile for tile in pinned[len(written) :] if tile in asynchronous):
+            b.emit(wgmma.Pin(b.arrays[tile]))
+        LOWERINGS[type(statement)](b, statement)
+        for tile in asynchronous.intersection(written):
+            b.emit(wgmma.Pin(b.arrays[tile]))
+
+    def lower_block(block: Block) -> None:
+        original, block[:] = list(block), []
+        with b.into(block):
+            for statement in original:
+                b.span = statement.span
+                try:
+                    lower(statement)
+                except CompileError as error:
+                    error.span = error.span or statement.span
+                    raise
+
+    lower_block(kernel.body)

@@ -1,0 +1,31 @@
+"""The compiler's passes, in order. Each is a plain function that changes the kernel in place."""
+
+from __future__ import annotations
+
+from warploom.compiler.inference import infer_layouts
+from warploom.compiler.lowering import lower_tiles
+from warploom.compiler.placement import place_shared_memory
+from warploom.compiler.prologue import add_prologue
+from warploom.compiler.tidy import forward_copies, fuse_elementwise, remove_dead_tiles, remove_dead_variables
+from warploom.compiler.verify import verify_launch, verify_scopes
+from warploom.ir.kernel import Kernel
+
+PASSES = (
+    verify_scopes,
+    remove_dead_tiles,
+    fuse_elementwise,  # before inference, which then has fewer tiles to settle
+    infer_layouts,
+    lower_tiles,
+    add_prologue,  # after lowering, which decides the tensor maps
+    place_shared_memory,  # after lowering, which adds scratch for conversions and reductions
+    forward_copies,
+    remove_dead_variables,
+    verify_scopes,
+    verify_launch,
+)
+
+
+def run_passes(kernel: Kernel) -> Kernel:
+    for step in PASSES:
+        step(kernel)
+    return kernel

@@ -1,0 +1,54 @@
+"""Gives each shared allocation its address: the first gap that fits, in the order of the source."""
+
+from __future__ import annotations
+
+from warploom.errors import CompileError
+from warploom.ir.expr import as_expr
+from warploom.ir.kernel import Kernel
+from warploom.ir.memory import BarrierMemory, SharedMemory
+
+RESERVED_A_BLOCK = 1024  # what NVIDIA's driver adds to each block's shared memory
+
+
+def _root(memory: SharedMemory) -> SharedMemory:
+    return memory if memory.alias_of is None else _root(memory.alias_of)
+
+
+def place_shared_memory(kernel: Kernel) -> None:
+    sizes: dict[SharedMemory, int] = {}
+    alignments: dict[SharedMemory, int] = {}
+    for memory in kernel.shared_memories:
+        root = _root(memory)
+        sizes[root] = max(sizes.get(root, 0), memory.layout.nbytes)
+        alignments[root] = max(alignments.get(root, 0), memory.base.divisor)
+
+    live: dict[SharedMemory, range] = {}
+    end = 0
+    for event, memory in kernel.shared_events:
+        if event == "free":
+            live.pop(memory, None)
+        elif memory in sizes and not isinstance(memory, BarrierMemory):
+            start = 0
+            for taken in sorted(live.values(), key=lambda taken: taken.start):
+                if start + sizes[memory] > taken.start:
+                    start = max(start, -(-taken.stop // alignments[memory]) * alignments[memory])
+            memory.start, live[memory] = start, range(start, start + sizes[memory])
+            end = max(end, live[memory].stop)
+    for memory in sizes:
+        if isinstance(memory, BarrierMemory):  # in use from entry to exit
+            memory.start = -(-end // 8) * 8
+            end = memory.start + sizes[memory]
+    for memory in kernel.shared_memories:
+        memory.start = _root(memory).start
+        memory.base.name, memory.base.value = memory.name or "shared_tile", as_expr(memory.start)
+
+    limit = kernel.target.shared_bytes
+    if end > limit:
+        listed = ", ".join(f"{size} for `{memory.name or 'a tile'}`" for memory, size in sizes.items())
+        raise CompileError(
+            f"the kernel needs {end} bytes of shared memory and {kernel.target} has {limit} ({listed}): "
+            "use smaller tiles or fewer stages, or `free_shared` what is no longer needed",
+            max(sizes, key=sizes.__getitem__).span,
+        )
+    crowding = limit // (kernel.max_blocks_per_sm + 1) + RESERVED_A_BLOCK if kernel.max_blocks_per_sm else 0
+    kernel.shared_bytes = max(end, crowding)

@@ -1,0 +1,181 @@
+"""Lowers moves between registers and memory to the widest accesses that the layouts and alignments allow."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from warploom.compiler.context import Held, Lowering
+from warploom.dtypes import DataType, int8, unsigned
+from warploom.ir.core import Run
+from warploom.ir.expr import Element, Expr, as_expr, cast, fit, index
+from warploom.ir.memory import BarrierRef, GlobalMemory, Window
+from warploom.isa.cp_async import CopyAsync
+from warploom.isa.machine import Address
+from warploom.isa.memory import AtomicAdd, Load, LoadMatrix, Store, StoreAsync, StoreMatrix
+from warploom.layout.register import NO_AXIS, RegisterLayout, coalesced, replicated
+
+
+def coalesced_for(window: Window, threads: int, vector: int | None = None) -> RegisterLayout:
+    order = sorted(range(len(window.shape)), key=lambda d: (d == window.contiguous_axis, window.axes[d]), reverse=True)
+    return coalesced(window.shape, threads, vector or window.vector_length(), order)
+
+
+def _address(window: Window, position: Sequence[Expr | int], step: Sequence[Expr | int] | None = None) -> Address:
+    pointer = window.memory.pointer if isinstance(window.memory, GlobalMemory) else None
+    return Address(window.address(position, step), pointer, window.rank)
+
+
+def _place(b: Lowering, window: Window, layout: RegisterLayout, register: Expr) -> tuple[Address, Expr]:
+    """Where a thread's register lies in the window, and whether that is inside the tensor."""
+    thread = b.group.thread
+    address = _address(window, layout.thread_position(thread), layout.register_position(register))
+    return address, window.contains(layout.position(thread, register))
+
+
+def first_copy(b: Lowering, layout: RegisterLayout) -> Expr:
+    return as_expr(layout.copy_number(b.group.thread)).equals(0)
+
+
+def _vectorised(window: Window, layout: RegisterLayout) -> tuple[RegisterLayout, int]:
+    axis, length = window.contiguous_axis, window.vector_length()
+    while axis is not None and length > 1:
+        if (ordered := layout.with_vector(axis, length)) is not None:
+            return ordered, length
+        length //= 2
+    return layout, 1
+
+
+def _vector(held: Held, number: Expr, length: int) -> Run | Element:
+    bits = length * held.registers.dtype.bits
+    return held.run(number, length) if bits >= 32 else Element(held.registers, number, unsigned(bits))
+
+
+def _matrix_form(b: Lowering, window: Window, layout: RegisterLayout) -> tuple[RegisterLayout, bool] | None:
+    """If each warp holds whole 8x8 matrices of 16-bit pairs: their register order, and whether they are transposed."""
+    axis, size = window.contiguous_axis, window.dtype.nbytes
+    if isinstance(window.memory, GlobalMemory) or window.rank is not None or not b.group.is_whole(32):
+        return None
+    if axis is None or size > 4 or window.vector_length() * size != 16:
+        return None
+    thread = np.arange(layout.num_threads)
+
+    def runs_along_row(ordered: RegisterLayout, lane_step: int, lanes: int, stride: int) -> bool:
+        digit = thread // lane_step % lanes
+        moved = ordered.table[:, :, 0] - ordered.table[:, thread - digit * lane_step, 0]
+        return np.array_equal(moved, np.outer(np.arange(len(window.shape)) == axis, digit * stride))
+
+    if (ordered := layout.with_vector(axis, 4 // size)) and runs_along_row(ordered, 1, 4, 4 // size):
+        return ordered, False
+    if size == 2 and layout.num_registers % 2 == 0 and runs_along_row(layout, 4, 8, 1):
+        return layout, True
+    return None
+
+
+def _move_matrices(
+    b: Lowering, kind: type[LoadMatrix | StoreMatrix], window: Window, held: Held, transpose: bool
+) -> None:
+    per_word, words = 4 // window.dtype.nbytes, held.registers.words
+    matrices = math.gcd(words, 4)
+    i, lane = index(words // matrices), b.kernel.lane
+    word, row, first_thread = i * matrices + lane // 8 % matrices, lane % 8, b.group.thread - lane
+    thread, register = (row // 2, word * 2 + row % 2) if transpose else (row * 4, word * per_word)
+    address = _address(window, held.layout.position(first_thread + thread, register))
+    b.emit(kind(held.run(i, matrices * per_word), address, transpose, count=words // matrices))
+
+
+def load(b: Lowering, window: Window, layout: RegisterLayout, into: Held | None = None) -> Held:
+    """Gives each thread the elements that `layout` says, though perhaps in another order. Uses `into` if it can."""
+    form = _matrix_form(b, window, layout) if b.target.has("ldmatrix") else None
+    ordered, length = form or _vectorised(window, layout)
+    fits = into is not None and (into.layout, into.registers.dtype) == (ordered, window.dtype)
+    held = into if into and fits else b.declare("loaded", window.dtype, ordered)
+    if form:
+        _move_matrices(b, LoadMatrix, window, held, form[1])
+    else:
+        count = ordered.num_registers // length
+        i = index(count)
+        b.emit(Load(_vector(held, i, length), *_place(b, window, ordered, i * length), count=count))
+    return held
+
+
+def store(b: Lowering, window: Window, held: Held, barrier: BarrierRef | None = None) -> None:
+    copies = any(digit.axis == NO_AXIS for digit in held.layout.threads)
+    if b.target.has("stmatrix") and not copies and (form := _matrix_form(b, window, held.layout)):
+        return _move_matrices(b, StoreMatrix, window, convert(b, held, form[0]), form[1])
+    ordered, length = _vectorised(window, held.layout)
+    count = ordered.num_registers // length
+    i = index(count)
+    address, inside = _place(b, window, ordered, i * length)
+    source, mask = _vector(convert(b, held, ordered), i, length), first_copy(b, ordered) & inside
+    if barrier is None:
+        b.emit(Store(source, address, mask, count=count))
+    else:
+        assert isinstance(source, Run)
+        b.emit(StoreAsync(source, address, mask, barrier, count=count))
+
+
+def add(b: Lowering, window: Window, held: Held) -> None:
+    i = index(held.registers.size)
+    address, inside = _place(b, window, held.layout, i)
+    b.emit(AtomicAdd(held.registers[i], address, first_copy(b, held.layout) & inside, count=held.registers.size))
+
+
+def copy(b: Lowering, target: Window, source: Window, evict: str | None) -> None:
+    """By cp.async where the target has it and both sides move at least 4 bytes at once; else through registers."""
+    length = (
+        min(source.vector_length(), target.vector_length()) if source.contiguous_axis == target.contiguous_axis else 1
+    )
+    if not b.target.has("cp.async") or length * source.dtype.nbytes < 4 or target.rank is not None:
+        return store(b, target, load(b, source, coalesced_for(source, b.group.size)))
+    busy = math.gcd(b.group.size, math.prod(source.shape) // length)
+    layout = replicated(b.group.size // busy) * coalesced_for(source, busy, length)
+    layout, length = _vectorised(source, layout) if length > 1 else (layout, 1)
+    length = min(length, target.vector_length())
+    count = layout.num_registers // length
+    (to, _), (address, inside) = (_place(b, side, layout, index(count) * length) for side in (target, source))
+    b.emit(CopyAsync(to, address, length * source.dtype.nbytes, inside, first_copy(b, layout), evict, count=count))
+
+
+# ---- Between layouts
+
+
+def element_at(held: Held, wanted: np.ndarray) -> Element | None:
+    """The element at each `i` of a table of positions, if no thread needs another's."""
+    registers = held.layout.find(wanted)
+    where = None if registers is None else fit(registers)
+    return None if where is None else held.registers[where]
+
+
+def recast(b: Lowering, held: Held, dtype: DataType) -> Held:
+    if held.registers.dtype is dtype:
+        return held
+    result = b.declare(held.registers.name, dtype, held.layout)
+    b.fill(result.registers, cast(held.registers[index(held.registers.size)], dtype))
+    return result
+
+
+def spill(b: Lowering, held: Held, swizzle: bool = True) -> Window:
+    """The tile in the group's scratch memory, ready to be read. 4-bit values take a byte each there."""
+    held = recast(b, held, int8) if held.registers.dtype.bits == 4 else held
+    window = b.scratch(held.registers.dtype, held.layout.shape, swizzle)
+    b.sync()
+    store(b, window, held)
+    b.sync()
+    return window
+
+
+def convert(b: Lowering, held: Held, layout: RegisterLayout, into: Held | None = None) -> Held:
+    """The tile in exactly this layout, in `into` if that is given."""
+    if held.layout == layout and into in (None, held):
+        return held
+    dtype = (into or held).registers.dtype
+    value = element_at(held, layout.table)
+    if value is None:
+        b.remark(f"{dtype}{list(layout.shape)} changes layout through shared memory")
+        return convert(b, recast(b, load(b, spill(b, held), layout, into), dtype), layout, into)
+    result = into or b.declare(held.registers.name, dtype, layout)
+    b.fill(result.registers, cast(value, dtype))
+    return result

@@ -1,0 +1,82 @@
+"""The scalar operators, each with its meaning in NumPy and its spelling in C++."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from warploom.dtypes import DataType, float32
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Operator:
+    name: str
+    meaning: Callable[..., Any]
+    symbol: str = ""  # an infix or prefix spelling; without one it is a function
+    precedence: int = 0  # C++'s
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def _fused(a: Any, b: Any, c: Any) -> Any:
+    return np.float64(a) * np.float64(b) + np.float64(c)
+
+
+ADD = Operator("add", np.add, "+", 6)
+SUB = Operator("sub", np.subtract, "-", 6)
+MUL = Operator("mul", np.multiply, "*", 5)
+DIV = Operator("div", np.true_divide, "/", 5)
+FLOOR_DIV = Operator("floor_div", np.floor_divide)
+MOD = Operator("floor_mod", np.mod)
+AND = Operator("and", np.bitwise_and, "&", 11)
+XOR = Operator("xor", np.bitwise_xor, "^", 12)
+OR = Operator("or", np.bitwise_or, "|", 13)
+SHL = Operator("shl", np.left_shift, "<<", 7)
+SHR = Operator("shr", np.right_shift, ">>", 7)
+LT = Operator("lt", np.less, "<", 9)
+LE = Operator("le", np.less_equal, "<=", 9)
+EQ = Operator("eq", np.equal, "==", 10)
+NE = Operator("ne", np.not_equal, "!=", 10)
+NOT = Operator("not", np.invert, "~", 3)
+NEG = Operator("neg", np.negative, "-", 3)
+MIN = Operator("min", np.fmin)  # like the hardware, these two ignore a NaN
+MAX = Operator("max", np.fmax)
+ABS = Operator("abs", np.abs)
+FMA = Operator("fma", _fused)
+EXP = Operator("exp", np.exp)
+EXP2 = Operator("exp2", np.exp2)
+LOG = Operator("log", np.log)
+SQRT = Operator("sqrt", np.sqrt)
+RECIPROCAL = Operator("reciprocal", np.reciprocal)  # the hardware's, to within a unit in the last place
+FLOOR = Operator("floor", np.floor)
+ROUND = Operator("rint", np.rint)
+SELECT = Operator("select", np.where)
+CAST = Operator("cast", lambda value: value)
+BITCAST = Operator("bitcast", lambda value: value)
+
+COMPARISONS = (LT, LE, EQ, NE)
+
+
+def convert(value: Any, dtype: DataType) -> Any:
+    """Converts as the hardware does: 8-bit floats saturate, and integers wrap."""
+    value = np.asarray(value)
+    if value.dtype != dtype.numpy:
+        if dtype.is_float and dtype.bits == 8:
+            value = value.astype(np.float32).clip(*dtype.limits)
+        elif value.dtype.kind == "V":  # the narrow floats convert to one another only through a wider one
+            value = value.astype(float32.numpy)
+        value = value.astype(dtype.numpy)
+    if dtype.bits == 4:
+        value = value << 4 >> 4
+    return value[()]
+
+
+def compute(operator: Operator, dtype: DataType, *values: Any) -> Any:
+    if operator is BITCAST:
+        return values[0].view(dtype.numpy)
+    result = operator.meaning(*values)
+    return result if result.dtype == dtype.numpy and dtype.bits > 4 else convert(result, dtype)

@@ -1,0 +1,162 @@
+"""What an instruction may ask of the printer (`Writer`) and of the simulator (`Machine`)."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from warploom.dtypes import DataType
+from warploom.ir.core import Composite, Group, Run, Statement
+from warploom.ir.expr import TRUE, Element, Expr, Registers, Var
+from warploom.ir.kernel import MapParameter
+from warploom.ir.launch import TensorMap
+from warploom.ir.memory import BarrierRef
+from warploom.targets import Target
+
+
+@dataclass(frozen=True)
+class Address(Composite):
+    """Bytes past a pointer parameter or, without one, into the shared memory of this block or of block `rank`."""
+
+    offset: Expr
+    pointer: Var | None = None
+    rank: Expr | None = None
+
+    @staticmethod
+    def of(barrier: BarrierRef) -> Address:
+        return Address(barrier.address, rank=barrier.rank)
+
+    @property
+    def space(self) -> str:
+        return "global" if self.pointer else "shared" if self.rank is None else "shared::cluster"
+
+
+@dataclass(eq=False)
+class Instruction(Statement):
+    """Runs once for each `i` below `count`, on which its operands may depend."""
+
+    count: int = field(default=1, kw_only=True)
+
+    def text(self, c: Writer) -> str:
+        """The C++ statement, without its semicolon; empty if the target needs none."""
+        raise NotImplementedError
+
+    def run(self, warp: Machine) -> Iterator[Blocked] | None:
+        """Acts for all of a warp's active lanes and every `i` at once. A generator may yield to wait."""
+        return None
+
+    def claims(self) -> frozenset[Registers]:
+        """The registers that must not be in use by an unfinished product."""
+        return self.registers()
+
+
+class Out(NamedTuple):
+    """An operand of inline assembly that is written."""
+
+    run: Run
+    also_read: bool = False
+
+
+class Writer(Protocol):
+    target: Target
+
+    def __call__(self, operand: Any) -> str:
+        """An expression, run, address or tensor map as C++."""
+
+    def assign(self, target: Element, value: str) -> str: ...
+
+    def define(self, name: str, definition: str) -> str:
+        """Adds a device function, in whose definition `$name` stands for its name, and returns that name."""
+
+    def ptx(
+        self,
+        name: str,
+        template: str,
+        *,
+        when: Expr = TRUE,
+        returns: DataType | None = None,
+        pure: bool = False,
+        **operands: Any,
+    ) -> str:
+        """A call to a function of inline PTX. `$x` in the template is operand `x`, and `$result` what it returns.
+
+        With `when`, the template's `@p` instructions run only where that holds.
+        """
+
+
+class Stamp(NamedTuple):
+    """Marks an asynchronous access: it is over for whoever has seen `agent` reach `time`."""
+
+    agent: Hashable
+    time: int
+    engine: bool = True  # made by a copy engine or tensor core, not by lanes, and through the asynchronous proxy
+
+
+class Blocked(NamedTuple):
+    ready: Callable[[], bool]
+    reason: Callable[[], str]
+
+
+class Batches(Protocol):
+    """Asynchronous work that is committed in batches and awaited in order."""
+
+    def stamp(self, engine: bool = True) -> Stamp: ...
+    def on_completion(self, action: Callable[[], object]) -> None: ...
+    def commit(self) -> None: ...
+    def wait(self, pending: int) -> Iterator[Blocked]: ...
+
+
+class Barrier(Protocol):
+    def arrive(self, warp: Any, count: int, also: Stamp | None = None) -> None: ...
+    def expect(self, warp: Any, nbytes: int) -> None: ...
+    def stamp(self, engine: bool = True) -> Stamp: ...
+    def deliver(self, warp: Any, nbytes: int) -> None: ...
+    def wait(self, warp: Any, parity: int) -> Iterator[Blocked]: ...
+
+
+class Machine(Protocol):
+    """One warp."""
+
+    lanes: int
+    index: int  # within its block
+    rank: int  # of its block within the cluster
+    active: np.ndarray  # by lane
+    in_flight: dict[Registers, tuple[Stamp, Statement]]  # held by unfinished products
+    unfenced: set[Registers]  # touched since the last wgmma fence
+
+    # Values are [lane, i] arrays, or anything that broadcasts to that; data is uint8 with a last axis of bytes.
+    def value(self, value: Expr) -> Any: ...
+    def spread(self, value: Expr, count: int) -> np.ndarray: ...
+    def uniform(self, value: Expr) -> int: ...
+    def get(self, operand: Run | Element, count: int) -> np.ndarray: ...
+    def put(self, operand: Run | Element, count: int, data: np.ndarray) -> None: ...
+
+    def shared(self, rank: int | None = None) -> Any: ...
+    def memory(self, address: Address) -> Any: ...
+    def tensor_map(self, parameter: MapParameter) -> tuple[TensorMap, Any]: ...
+    def load(
+        self, memory: Any, offsets: np.ndarray, width: int, mask: Any = True, by: Stamp | None = None
+    ) -> np.ndarray: ...
+    def store(
+        self, memory: Any, offsets: np.ndarray, data: np.ndarray, mask: Any = True, by: Stamp | None = None
+    ) -> None: ...
+    def add(self, memory: Any, offsets: np.ndarray, values: np.ndarray, mask: Any) -> None: ...
+
+    def batches(self, kind: str, warps: int = 1) -> Batches: ...
+    def init_barrier(self, barrier: BarrierRef, arrivals: int) -> None: ...
+    def barrier(self, barrier: BarrierRef, rank: int | None = None) -> Barrier: ...
+    def sync_warp(self) -> None: ...
+    def sync_group(self, group: Group) -> Iterator[Blocked]: ...
+    def arrive_cluster(self, release: bool) -> None: ...
+    def wait_cluster(self) -> Iterator[Blocked]: ...
+    def fence_proxy(self) -> None: ...
+    def wait_previous_kernel(self) -> None: ...
+    def acquire(self, address: Address, value: int) -> Iterator[Blocked]: ...
+    def release(self, address: Address, value: int) -> None: ...
+
+    def print(self, text: str) -> None: ...
+    def fault(self, kind: type[Exception], message: str) -> Exception:
+        """An error that also says which threads were on which line."""

@@ -1,0 +1,153 @@
+"""The copy engine (TMA): one thread moves a whole box between global and shared memory."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from warploom.dtypes import uint16
+from warploom.errors import MemoryAccessError
+from warploom.ir.expr import Expr, cast
+from warploom.ir.kernel import MapParameter
+from warploom.ir.launch import TensorMap
+from warploom.ir.memory import BarrierRef
+from warploom.isa.cp_async import cache_hint
+from warploom.isa.machine import Address, Blocked, Instruction, Machine, Writer
+from warploom.layout.shared import apply_swizzle
+
+MAX_RANK, MAX_BOX = 5, 256
+
+
+@dataclass(eq=False)
+class BoxInstruction(Instruction):
+    map: MapParameter
+    position: tuple[Expr, ...]  # innermost first
+
+    def spelling(self) -> tuple[str, dict[str, Any]]:
+        """The box as an operand in PTX, and the operands that it names."""
+        named = {f"at{axis}": value for axis, value in enumerate(self.position)}
+        return f"[$map, {{{', '.join('$' + name for name in named)}}}]", {"map": self.map, **named}
+
+    def elements(self, warp: Machine, box: TensorMap) -> tuple[np.ndarray, np.ndarray, int]:
+        """The global offsets of the box's pieces in row-major order, which lie inside the tensor, and their width."""
+        position = [warp.uniform(at) for at in self.position]
+        if position[0] * box.element_bytes % 16:
+            raise warp.fault(
+                MemoryAccessError, f"a TMA box must start on 16 bytes, but this one starts at column {position[0]}"
+            )
+        width = math.gcd(16, box.shape[0] * box.element_bytes)
+        offsets, inside = np.array(box.offset), np.array(True)
+        for axis in reversed(range(len(position))):
+            at = position[axis] + np.arange(0, box.box[axis], 1 if axis else width // box.element_bytes)
+            offsets = np.add.outer(offsets, at * (box.element_bytes, *box.strides)[axis])
+            inside = np.logical_and.outer(inside, (at >= 0) & (at < box.shape[axis]))
+        return offsets.ravel(), inside.ravel(), width
+
+
+@dataclass(eq=False)
+class BoxCopy(BoxInstruction):
+    shared: Expr
+
+    def pieces(self, warp: Machine, box: TensorMap) -> np.ndarray:
+        """The shared addresses of the box's 16-byte pieces."""
+        start = warp.uniform(self.shared)
+        if start % 128:
+            raise warp.fault(MemoryAccessError, f"TMA needs a shared tile that starts on 128 bytes, not at {start}")
+        return apply_swizzle(start + np.arange(0, math.prod(box.box) * box.element_bytes, 16), box.swizzle)
+
+
+@dataclass(eq=False)
+class TmaLoad(BoxCopy):
+    """Zero-fills outside the tensor. With `multicast` it writes, and signals, the same places in each block of the mask."""
+
+    barrier: BarrierRef
+    multicast: Expr | None
+    evict: str | None
+
+    def text(self, c: Writer) -> str:
+        box, operands = self.spelling()
+        policy, modifier, extra = cache_hint(self.evict)
+        if self.multicast is not None:
+            modifier, extra = f".multicast::cluster{modifier}", f", $blocks{extra}"
+            operands["blocks"] = cast(self.multicast, uint16)
+        form = f"{len(self.position)}d.shared::cluster.global.mbarrier::complete_tx::bytes{modifier}"
+        return c.ptx(
+            "tma_load" if self.multicast is None else "tma_multicast",
+            f"{policy}cp.async.bulk.tensor.{form} [$target], {box}, [$barrier]{extra};",
+            target=Address(self.shared),
+            **operands,
+            barrier=Address.of(self.barrier),
+        )
+
+    def run(self, warp: Machine) -> None:
+        box, tensor = warp.tensor_map(self.map)
+        (offsets, inside, width), pieces = self.elements(warp, box), self.pieces(warp, box)
+        blocks = 1 << warp.rank if self.multicast is None else warp.uniform(self.multicast)
+        ranks = [rank for rank in range(16) if blocks >> rank & 1]
+        barriers = [warp.barrier(self.barrier, rank) for rank in ranks]
+        for rank, barrier in zip(ranks, barriers, strict=True):
+            data = warp.load(tensor, offsets, width, inside, barrier.stamp())
+            warp.store(warp.shared(rank), pieces, data.reshape(-1, 16), by=barrier.stamp())
+            barrier.deliver(warp, data.size)
+
+
+@dataclass(eq=False)
+class TmaStore(BoxCopy):
+    """Drops what lies outside the tensor."""
+
+    def text(self, c: Writer) -> str:
+        box, operands = self.spelling()
+        store = f"cp.async.bulk.tensor.{len(self.position)}d.global.shared::cta.bulk_group {box}, [$source];"
+        return c.ptx("tma_store", store, **operands, source=Address(self.shared))
+
+    def run(self, warp: Machine) -> None:
+        box, tensor = warp.tensor_map(self.map)
+        offsets, inside, width = self.elements(warp, box)
+        data = warp.load(warp.shared(), self.pieces(warp, box), 16, by=warp.batches("TMA read").stamp())
+        warp.store(tensor, offsets, data.reshape(-1, width), inside, warp.batches("TMA write").stamp())
+
+
+class TmaPrefetch(BoxInstruction):
+    """Warms L2, which is coherent, so it races with nothing."""
+
+    def text(self, c: Writer) -> str:
+        box, operands = self.spelling()
+        return c.ptx(
+            "tma_prefetch", f"cp.async.bulk.prefetch.tensor.{len(self.position)}d.L2.global {box};", **operands
+        )
+
+
+@dataclass(eq=False)
+class PrefetchMap(Instruction):
+    map: MapParameter
+
+    def text(self, c: Writer) -> str:
+        return c.ptx("prefetch_map", "prefetch.tensormap [$map];", map=self.map)
+
+
+class TmaCommit(Instruction):
+    def text(self, c: Writer) -> str:
+        return c.ptx("tma_commit", "cp.async.bulk.commit_group;")
+
+    def run(self, warp: Machine) -> None:
+        warp.batches("TMA read").commit()
+        warp.batches("TMA write").commit()
+
+
+@dataclass(eq=False)
+class TmaWait(Instruction):
+    pending: int
+    read: bool  # only until the stores have read their sources
+
+    def text(self, c: Writer) -> str:
+        form = ".read" * self.read
+        return c.ptx(f"tma_wait{form}_{self.pending}", f"cp.async.bulk.wait_group{form} {self.pending};")
+
+    def run(self, warp: Machine) -> Iterator[Blocked]:
+        yield from warp.batches("TMA read").wait(self.pending)
+        if not self.read:
+            yield from warp.batches("TMA write").wait(self.pending)

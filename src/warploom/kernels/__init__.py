@@ -1,0 +1,1 @@
+"""The library's kernels, one to a file."""

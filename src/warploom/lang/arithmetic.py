@@ -1,0 +1,168 @@
+"""The builtins that compute on register tiles. Binary ones broadcast and take scalars; `out=` overwrites a tile."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from warploom import dtypes as t
+from warploom.dtypes import DataType
+from warploom.errors import CompileError
+from warploom.ir import operators as op
+from warploom.ir import tiles
+from warploom.ir.expr import bitcast
+from warploom.ir.operators import Operator
+from warploom.lang.context import axis_of, constant_int, data_type, emit
+from warploom.lang.values import RegisterTensor, Scalar, Value, elementwise, operate, select, to_expr
+from warploom.lang.views import SharedTensor, expect
+from warploom.layout.register import RegisterLayout
+from warploom.layout.shared import SharedLayout
+
+Out = RegisterTensor | None
+Dims = int | Sequence[int] | None
+
+
+def deliver(value: Any, out: Out) -> Any:
+    if out is None or out is value:
+        return value
+    expect(out, RegisterTensor, "out").assign(value)
+    return out
+
+
+def _reduce(operator: Operator, x: RegisterTensor, dim: Dims, keepdim: bool, out: Out) -> Any:
+    rank = len(expect(x, RegisterTensor, "x").shape)
+    axes = {axis_of(d, rank) for d in (range(rank) if dim is None else dim if isinstance(dim, Sequence) else [dim])}
+    # Narrow values are combined in 32 bits and rounded once.
+    wide = x if x.dtype.bits >= 32 else x.to(t.float32 if x.dtype.is_float else t.int32)
+    result = RegisterTensor(wide.dtype, [1 if axis in axes else size for axis, size in enumerate(x.shape)])
+    emit(tiles.Reduce, result.expr, wide.expr, operator)
+    if wide is not x and (x.dtype.is_float or operator is not op.ADD):
+        result = result.to(x.dtype)
+    return deliver(result if keepdim else result.reshape(*(s for a, s in enumerate(x.shape) if a not in axes)), out)
+
+
+class TileArithmetic:
+    def arange(self, size: int) -> RegisterTensor:
+        """The int32 tile 0, 1, ..., size - 1."""
+        tile = RegisterTensor(t.int32, [constant_int(size, "a tile's size", 1)])
+        emit(tiles.Compute, tile.expr, tiles.Coordinate(0, t.int32))
+        return tile
+
+    def assign(self, dst: RegisterTensor, src: Any) -> None:
+        deliver(src, dst)
+
+    def cast(self, x: Any, dtype: DataType) -> Any:
+        return x.to(dtype) if isinstance(x, Value) else Scalar(to_expr(x, data_type(dtype)))
+
+    def view(self, x: Any, *, layout: RegisterLayout | None = None, dtype: DataType | None = None) -> Any:
+        """Reinterprets bits. Without `layout`, a type of another width changes the last axis, low bits first."""
+        dtype = data_type(dtype or expect(x, Value, "x").dtype)
+        if t.boolean in (dtype, x.dtype) or (64 in (dtype.bits, x.dtype.bits) and dtype.bits != x.dtype.bits):
+            raise CompileError(f"cannot view {x.dtype} as {dtype}")
+        if layout is None and dtype.bits == x.dtype.bits:
+            return elementwise(lambda value: bitcast(value, dtype), x)
+        if layout is not None:
+            shape = expect(layout, RegisterLayout, "layout").shape
+        elif expect(x, RegisterTensor, "x").shape and x.shape[-1] * x.dtype.bits % dtype.bits == 0:
+            shape = (*x.shape[:-1], x.shape[-1] * x.dtype.bits // dtype.bits)
+        else:
+            raise CompileError(f"the last axis of {x!r} is not a whole number of {dtype} values")
+        if math.prod(shape) * dtype.bits != math.prod(x.shape) * x.dtype.bits:
+            raise CompileError(f"cannot view {x!r} as {dtype}{list(shape)}: the number of bits differs")
+        result = RegisterTensor(dtype, shape)
+        result.expr.layout = layout
+        emit(tiles.Reinterpret, result.expr, expect(x, RegisterTensor, "x").expr, layout is None)
+        return result
+
+    def annotate_layout(self, tensor: RegisterTensor | SharedTensor, layout: RegisterLayout | SharedLayout) -> None:
+        """Pins a register tile's layout, which is otherwise inferred."""
+        if isinstance(tensor, SharedTensor):
+            raise CompileError("give a shared tile its layout when allocating it: `shared_tensor(..., layout=...)`")
+        if expect(layout, RegisterLayout, "layout").shape != expect(tensor, RegisterTensor, "tensor").shape:
+            raise CompileError(f"a layout of shape {list(layout.shape)} does not fit {tensor!r}")
+        tensor.expr.layout = expect(layout, RegisterLayout, "layout")
+
+    # ---- Axes. No data moves.
+
+    def transpose(self, x: Any) -> Any:
+        return x.transpose()
+
+    def reshape(self, x: RegisterTensor, shape: Sequence[int]) -> RegisterTensor:
+        return x.reshape(*shape)
+
+    def squeeze(self, x: RegisterTensor, *, dim: int) -> RegisterTensor:
+        return x.squeeze(dim)
+
+    def unsqueeze(self, x: RegisterTensor, *, dim: int) -> RegisterTensor:
+        return x.unsqueeze(dim)
+
+    # ---- Element by element
+
+    def add(self, lhs: Any, rhs: Any, out: Out = None) -> Any:
+        return deliver(lhs + rhs, out)
+
+    def fma(self, a: Any, b: Any, c: Any, out: Out = None) -> Any:
+        """`a * b + c`, rounded once."""
+        return deliver(operate(op.FMA, a, b, c), out)
+
+    def maximum(self, lhs: Any, rhs: Any, out: Out = None) -> Any:
+        return deliver(operate(op.MAX, lhs, rhs), out)
+
+    def minimum(self, lhs: Any, rhs: Any, out: Out = None) -> Any:
+        return deliver(operate(op.MIN, lhs, rhs), out)
+
+    def where(self, condition: Any, x: Any, y: Any, out: Out = None) -> Any:
+        return deliver(select(condition, x, y), out)
+
+    def clip(self, x: Any, min: Any, max: Any, out: Out = None) -> Any:
+        return self.minimum(self.maximum(x, min), max, out)
+
+    def abs(self, x: Any, out: Out = None) -> Any:
+        return deliver(operate(op.ABS, x), out)
+
+    def round(self, x: Any, out: Out = None) -> Any:
+        """To the nearest integer, ties to even."""
+        return deliver(operate(op.ROUND, x), out)
+
+    def floor(self, x: Any, out: Out = None) -> Any:
+        return deliver(operate(op.FLOOR, x), out)
+
+    def exp(self, x: Any, out: Out = None) -> Any:
+        return deliver(operate(op.EXP, x), out)
+
+    def exp2(self, x: Any, out: Out = None) -> Any:
+        return deliver(operate(op.EXP2, x), out)
+
+    def log(self, x: Any, out: Out = None) -> Any:
+        return deliver(operate(op.LOG, x), out)
+
+    def sqrt(self, x: Any, out: Out = None) -> Any:
+        return deliver(operate(op.SQRT, x), out)
+
+    def reciprocal(self, x: Any, out: Out = None) -> Any:
+        """`1 / x` in one instruction, to within a unit in the last place."""
+        return deliver(operate(op.RECIPROCAL, x), out)
+
+    def rsqrt(self, x: Any, out: Out = None) -> Any:
+        return deliver(1 / self.sqrt(x), out)
+
+    def square(self, x: Any, out: Out = None) -> Any:
+        return deliver(x * x, out)
+
+    # ---- Reductions, in a fixed order
+
+    def sum(self, x: RegisterTensor, *, dim: Dims = None, keepdim: bool = False, out: Out = None) -> Any:
+        return _reduce(op.ADD, x, dim, keepdim, out)
+
+    def max(self, x: RegisterTensor, *, dim: Dims = None, keepdim: bool = False, out: Out = None) -> Any:
+        return _reduce(op.MAX, x, dim, keepdim, out)
+
+    def min(self, x: RegisterTensor, *, dim: Dims = None, keepdim: bool = False, out: Out = None) -> Any:
+        return _reduce(op.MIN, x, dim, keepdim, out)
+
+    def any(self, x: RegisterTensor, *, dim: Dims = None, keepdim: bool = False, out: Out = None) -> Any:
+        return _reduce(op.MAX, x.to(t.boolean), dim, keepdim, out)
+
+    def all(self, x: RegisterTensor, *, dim: Dims = None, keepdim: bool = False, out: Out = None) -> Any:
+        return _reduce(op.MIN, x.to(t.boolean), dim, keepdim, out)

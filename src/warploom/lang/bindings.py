@@ -1,0 +1,170 @@
+"""What names and attributes hold while a kernel is traced.
+
+Most hold plain values: constants, or immutable run-time values. A name that is assigned inside a run-time loop, branch
+or thread group, but was bound outside it, is first moved into a `Cell`: storage that the generated code assigns to.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from warploom.dtypes import DataType
+from warploom.errors import CompileError
+from warploom.ir.core import Assign, Let
+from warploom.ir.expr import Var
+from warploom.lang.context import builder
+from warploom.lang.hardware import Barrier, Barriers
+from warploom.lang.products import Accumulator
+from warploom.lang.values import RegisterTensor, Scalar, coerce, common_type
+from warploom.lang.views import SharedTensor
+
+
+class Cell:
+    def read(self) -> Any:
+        raise NotImplementedError
+
+    def write(self, value: Any) -> None:
+        raise NotImplementedError
+
+
+class ScalarCell(Cell):
+    def __init__(self, name: str, value: Any, dtype: DataType | None = None) -> None:
+        self.var = Var(name, dtype or common_type(value))
+        builder().emit(Let(self.var, coerce(scalar(value), self.var.dtype)))
+
+    def read(self) -> Scalar:
+        snapshot = Var.naming(self.var.name, self.var)  # later assignments must not change what was read
+        builder().emit(Let(snapshot, self.var))
+        return Scalar(snapshot)
+
+    def write(self, value: Any) -> None:
+        builder().emit(Assign(self.var, coerce(scalar(value), self.var.dtype)))
+
+
+class TileCell(Cell):
+    def __init__(self, name: str, tile: RegisterTensor) -> None:
+        self.tile = tile if tile.references <= 1 and not tile.rebindable else named(name, tile.copy())
+        self.tile.rebindable = True
+
+    def read(self) -> RegisterTensor:
+        return self.tile
+
+    def write(self, value: Any) -> None:
+        if isinstance(value, RegisterTensor) and (value.dtype, value.shape) != (self.tile.dtype, self.tile.shape):
+            raise CompileError(
+                f"this was {self.tile!r} before the enclosing block, and cannot become {value!r} in it: use a new name"
+            )
+        self.tile.assign(value)
+
+
+class SequenceCell(Cell):
+    def __init__(self, kind: type, cells: list[Cell]) -> None:
+        self.kind, self.cells = kind, cells
+
+    def read(self) -> Any:
+        return getattr(self.kind, "_make", self.kind)(cell.read() for cell in self.cells)
+
+    def write(self, value: Any) -> None:
+        if not isinstance(value, list | tuple) or len(value) != len(self.cells):
+            raise CompileError(
+                f"this held {len(self.cells)} items before the enclosing block, and must hold as many in it"
+            )
+        for cell, item in zip(self.cells, value, strict=True):
+            cell.write(item)
+
+
+def _is_assignable(value: Any) -> bool:
+    if isinstance(value, tuple | list):
+        return all(_is_assignable(item) for item in value)
+    return isinstance(value, Scalar | RegisterTensor | int | float)
+
+
+def make_cell(name: str, value: Any, dtype: DataType | None = None) -> Any:
+    """The value in a cell, or as it is if the generated code could not hold it."""
+    if not _is_assignable(value):
+        return value
+    if isinstance(value, tuple | list):
+        return SequenceCell(type(value), [make_cell(name, item) for item in value])
+    return TileCell(name, value) if isinstance(value, RegisterTensor) else ScalarCell(name, value, dtype)
+
+
+def scalar(value: Any) -> Any:
+    return value.item() if isinstance(value, RegisterTensor) else value
+
+
+def detached(value: Any) -> Any:
+    """The value, safe from later assignments to the names that it was read from."""
+    if isinstance(value, RegisterTensor) and value.rebindable:
+        return value.copy()
+    if isinstance(value, tuple | list):
+        items = [detached(item) for item in value]
+        if any(new is not old for new, old in zip(items, value, strict=True)):
+            return getattr(type(value), "_make", type(value))(items)
+    return value
+
+
+def named(name: str, value: Any) -> Any:
+    """Gives a value its name, for the generated code and for reports."""
+    match value:
+        case Scalar():
+            return Scalar(builder().let(name, value.expr))
+        case RegisterTensor():
+            value.references += 1
+            value.expr.name = value.expr.name or name
+        case Accumulator():
+            named(name, value.tile)
+        case SharedTensor() | Barriers():
+            value.memory.name = value.memory.name or name
+        case Barrier():
+            value.ref.memory.name = value.ref.memory.name or name
+        case tuple() | list():
+            for item in value:
+                if not isinstance(item, Scalar):
+                    named(name, item)
+    return value
+
+
+@dataclass
+class Frame:
+    """One inlined call. It has a scope for each run-time block that it is inside."""
+
+    file: str
+    outer: Any  # the frame that a nested function was defined in, or else a mapping of closure and globals
+    scopes: list[dict[str, Any]] = field(default_factory=lambda: [{}])
+    types: dict[str, DataType] = field(default_factory=dict)  # from annotations
+    ended: set[str] = field(default_factory=set)  # names whose block is over
+    loops: list[Any] = field(default_factory=list)
+    on_yield: Any = None
+
+    def scope_of(self, name: str) -> dict[str, Any] | None:
+        return next((scope for scope in reversed(self.scopes) if name in scope), None)
+
+    def read(self, name: str) -> Any:
+        if (scope := self.scope_of(name)) is not None:
+            return scope[name].read() if isinstance(scope[name], Cell) else scope[name]
+        if name in self.ended:
+            raise CompileError(f"`{name}` ended with the block that defined it: give it a value before that block")
+        if isinstance(self.outer, Frame):
+            return self.outer.read(name)
+        if name not in self.outer:
+            raise CompileError(f"name `{name}` is not defined")
+        return self.outer[name]
+
+    def write(self, name: str, value: Any) -> None:
+        scope = self.scope_of(name)
+        if scope is None or scope is self.scopes[-1]:
+            self.scopes[-1][name] = named(name, value)
+        elif isinstance(scope[name], Cell):
+            scope[name].write(value)
+        elif name != "_":
+            raise CompileError(
+                f"`{name}` holds {scope[name]!r}, which cannot change inside a run-time loop, branch or thread group: "
+                "use a new name, or keep an index in a variable"
+            )
+
+    def carry(self, names: list[str]) -> None:
+        """Moves these names into cells, ahead of a run-time block that assigns them."""
+        for name in names:
+            if (scope := self.scope_of(name)) is not None:
+                scope[name] = make_cell(name, scope[name], self.types.get(name))

@@ -1,0 +1,332 @@
+"""Evaluates the expressions in a kernel's source, and inlines the functions that they call."""
+
+from __future__ import annotations
+
+import ast
+import builtins
+import inspect
+import operator
+from collections import ChainMap
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import reduce
+from types import MethodType
+from typing import Any
+
+from warploom import dtypes as t
+from warploom.errors import CompileError, Error, Span
+from warploom.ir import operators as op
+from warploom.ir.builder import Builder
+from warploom.ir.core import Block, If, Let
+from warploom.lang import source
+from warploom.lang.bindings import Cell, Frame, make_cell, named, scalar
+from warploom.lang.control import MAX_UNROLL, Range
+from warploom.lang.values import RegisterTensor, Scalar, Value, common_type, operate, select, to_expr
+
+MAX_CALL_DEPTH = 40
+
+OPERATORS: dict[type, Callable[..., Any]] = {
+    ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.Pow: operator.pow, ast.MatMult: operator.matmul,
+    ast.LShift: operator.lshift, ast.RShift: operator.rshift, ast.BitAnd: operator.and_, ast.BitOr: operator.or_,
+    ast.BitXor: operator.xor, ast.USub: operator.neg, ast.UAdd: operator.pos, ast.Invert: operator.invert,
+    ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt,
+    ast.GtE: operator.ge, ast.Is: operator.is_, ast.IsNot: operator.is_not,
+    ast.In: lambda item, items: item in items,
+    ast.NotIn: lambda item, items: item not in items,
+    ast.Not: lambda value: value == 0 if isinstance(value, Value) else not value,
+}
+
+
+def _extreme(which: Any) -> Callable[..., Any]:
+    return lambda *values: reduce(lambda a, b: operate(which, a, b), values[0] if len(values) == 1 else values)
+
+
+# Python's builtins, for when an argument is a run-time value.
+RUN_TIME_BUILTINS: dict[Any, Callable[..., Any]] = {
+    min: _extreme(op.MIN),
+    max: _extreme(op.MAX),
+    range: Range.of,
+    int: lambda value: value.to(t.int32),
+    float: lambda value: value.to(t.float32),
+    bool: lambda value: value.to(t.boolean),
+}
+MUTATORS = {"append", "extend", "insert", "pop", "remove", "clear", "update", "add", "sort", "reverse", "setdefault"}
+
+
+@dataclass
+class Function:
+    """A function whose calls are inlined."""
+
+    evaluator: Evaluator
+    node: ast.FunctionDef | ast.Lambda
+    signature: inspect.Signature
+    file: str
+    outer: Any
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        bound = self.signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        call = Call(self, dict(bound.arguments))
+        return call if source.is_generator(self.node) else call.run()
+
+
+@dataclass
+class Call:
+    """A generator runs when a `for` statement takes it: each `yield` becomes a copy of the loop's body."""
+
+    function: Function
+    arguments: dict[str, Any]
+
+    def run(self, on_yield: Callable[[Any], None] | None = None) -> Any:
+        return self.function.evaluator.inline(self.function, self.arguments, on_yield)
+
+    def __iter__(self) -> Iterator[Any]:
+        raise CompileError("in a kernel, a generator can only be the subject of a `for` statement")
+
+
+class Evaluator:
+    def __init__(self, builder: Builder) -> None:
+        self.builder = builder
+        self.frame = Frame("", {})
+        self.caller: Span | None = None
+        self.depth = 0
+        # The run-time block in which each list, or attribute, was made. Each entry keeps its owner alive.
+        self.births: dict[tuple[int, str], tuple[Any, Block]] = {}
+
+    def run_body(self, body: list[ast.stmt]) -> Any:
+        raise NotImplementedError
+
+    def bind(self, target: ast.expr, value: Any, local: bool = False) -> None:
+        raise NotImplementedError
+
+    @contextmanager
+    def at(self, node: ast.stmt | ast.expr) -> Iterator[None]:
+        """What is emitted, or goes wrong, inside belongs to this line."""
+        outer, self.builder.span = self.builder.span, Span(self.frame.file, node.lineno, self.caller)
+        try:
+            yield
+        except CompileError as error:
+            error.span = error.span or self.builder.span
+            raise
+        except Exception as error:
+            message = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+            raise CompileError(message, self.builder.span) from error
+        finally:
+            self.builder.span = outer
+
+    @contextmanager
+    def inside(self, frame: Frame, caller: Span | None) -> Iterator[None]:
+        outer, (self.frame, self.caller) = (self.frame, self.caller), (frame, caller)
+        try:
+            yield
+        finally:
+            self.frame, self.caller = outer
+
+    # ---- Calls
+
+    def inlinable(self, function: Any) -> Function | None:
+        node = source.definition(function)
+        if node is None:
+            return None
+        cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+        names = ChainMap({name: cell.cell_contents for name, cell in cells}, function.__globals__, vars(builtins))
+        signature = inspect.signature(function, follow_wrapped=False)
+        return Function(self, node, signature, function.__code__.co_filename, names)
+
+    def inline(self, function: Function, arguments: dict[str, Any], on_yield: Any) -> Any:
+        if self.depth == MAX_CALL_DEPTH:
+            raise CompileError(
+                f"calls are inlined, and these nest more than {MAX_CALL_DEPTH} deep: is this recursion endless?"
+            )
+        frame = Frame(function.file, function.outer, on_yield=on_yield)
+        frame.scopes[0].update({name: named(name, value) for name, value in arguments.items()})
+        frame.scopes[0]["<first argument>"] = next(iter(arguments.values()), None)
+        self.depth += 1
+        with self.inside(frame, self.builder.span):
+            body = function.node.body
+            result = self.run_body(body) if isinstance(body, list) else self.value(body)
+        self.depth -= 1
+        return result
+
+    def call(self, callee: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(callee, MethodType):
+            return self.call(callee.__func__, callee.__self__, *args, **kwargs)
+        if function := self.inlinable(callee):
+            return function(*args, **kwargs)
+        if isinstance(callee, type) and (function := self.inlinable(inspect.getattr_static(callee, "__init__"))):
+            instance: Any = object.__new__(callee)
+            function(instance, *args, **kwargs)
+            return instance
+        if function := self.inlinable(inspect.getattr_static(type(callee), "__call__", None)):
+            return function(callee, *args, **kwargs)
+        if callee is super and not args:
+            return super(self.frame.read("__class__"), self.frame.read("<first argument>"))
+        if callee is print:
+            raise CompileError("`print` would run only while compiling: use `self.printf` or `self.print_tensor`")
+        if isinstance(owner := getattr(callee, "__self__", None), list | dict | set) and callee.__name__ in MUTATORS:
+            self.check_mutation(owner)
+        flat = [item for arg in args for item in (arg if isinstance(arg, list | tuple) else [arg])]
+        if any(callee is name for name in RUN_TIME_BUILTINS) and any(isinstance(item, Value) for item in flat):
+            callee = RUN_TIME_BUILTINS[callee]
+        return self.born(callee(*args, **kwargs))
+
+    def special(self, owner: Any, method: str, *args: Any) -> Any:
+        """The result of an inlined special method such as `__getitem__`, or NotImplemented if there is none."""
+        function = self.inlinable(inspect.getattr_static(type(owner), method, None))
+        return function(owner, *args) if function else NotImplemented
+
+    def born(self, value: Any) -> Any:
+        if isinstance(value, list | dict | set):
+            self.births.setdefault((id(value), ""), (value, self.builder.block))
+        return value
+
+    def is_outer(self, owner: Any, attribute: str = "") -> bool:
+        """Whether it was made outside the current run-time block, which may run any number of times."""
+        return self.births.get((id(owner), attribute), (owner, self.builder.kernel.body))[1] is not self.builder.block
+
+    def check_mutation(self, container: Any) -> None:
+        if self.is_outer(container):
+            raise CompileError(
+                f"a {type(container).__name__} exists only while compiling, so it cannot change inside a run-time loop, "
+                "branch or thread group: use a register tile, or `static_range`"
+            )
+
+    def attribute(self, owner: Any, name: str) -> Any:
+        declared = inspect.getattr_static(type(owner), name, None)
+        if isinstance(declared, property) and (getter := self.inlinable(declared.fget)):
+            return getter(owner)
+        value = getattr(owner, name)
+        return value.read() if isinstance(value, Cell) else value
+
+    def item(self, owner: Any, key: Any) -> Any:
+        value = self.special(owner, "__getitem__", key)
+        return owner[key] if value is NotImplemented else value
+
+    def signature(self, arguments: ast.arguments) -> inspect.Signature:
+        parameter, positional = inspect.Parameter, arguments.posonlyargs + arguments.args
+        defaults = [None] * (len(positional) - len(arguments.defaults)) + arguments.defaults
+        groups: list[tuple[Any, Any]] = [
+            (parameter.POSITIONAL_OR_KEYWORD, zip(positional, defaults, strict=True)),
+            (parameter.VAR_POSITIONAL, [(arguments.vararg, None)]),
+            (parameter.KEYWORD_ONLY, zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True)),
+            (parameter.VAR_KEYWORD, [(arguments.kwarg, None)]),
+        ]
+        return inspect.Signature(
+            [
+                parameter(name.arg, kind, default=parameter.empty if default is None else self.value(default))
+                for kind, pairs in groups
+                for name, default in pairs
+                if name is not None
+            ]
+        )
+
+    def closure(self, node: ast.FunctionDef | ast.Lambda) -> Function:
+        return Function(self, node, self.signature(node.args), self.frame.file, self.frame)
+
+    # ---- Expressions
+
+    def value(self, node: ast.expr) -> Any:
+        match node:
+            case ast.Constant(value):
+                return value
+            case ast.Name(name):
+                return self.frame.read(name)
+            case ast.Attribute(owner, name):
+                return self.attribute(self.value(owner), name)
+            case ast.Subscript(owner, key):
+                return self.item(self.value(owner), self.value(key))
+            case ast.Slice(lower, upper, step):
+                return slice(*(part and self.value(part) for part in (lower, upper, step)))
+            case ast.BinOp(left, kind, right):
+                return self.born(OPERATORS[type(kind)](self.value(left), self.value(right)))
+            case ast.UnaryOp(kind, operand):
+                return OPERATORS[type(kind)](self.value(operand))
+            case ast.Compare(left, kinds, rights):
+                values = [self.value(part) for part in (left, *rights)]
+                return reduce(operator.and_, (OPERATORS[type(k)](a, b) for k, a, b in zip(kinds, values, values[1:])))
+            case ast.BoolOp(kind, [first, *others]):
+                rest = others[0] if len(others) == 1 else ast.BoolOp(kind, others)
+                left = self.value(first)
+                sides = [lambda: self.value(rest), lambda: left]
+                return self.choose(left, *(sides if isinstance(kind, ast.And) else sides[::-1]))
+            case ast.IfExp(test, then, otherwise):
+                return self.choose(self.value(test), lambda: self.value(then), lambda: self.value(otherwise))
+            case ast.Call(callee, args, keywords):
+                with self.at(node):
+                    function, values = self.value(callee), self.values(args)
+                    return self.call(function, *values, **self.mapping([(k.arg, k.value) for k in keywords]))
+            case ast.Tuple(items):
+                return tuple(self.values(items))
+            case ast.List(items):
+                return self.born(self.values(items))
+            case ast.Dict(keys, items):
+                return self.born(self.mapping([(key and self.value(key), item) for key, item in zip(keys, items)]))
+            case ast.ListComp(element, clauses) | ast.GeneratorExp(element, clauses):
+                return self.born(self.comprehension(element, clauses))
+            case ast.DictComp(key, item, clauses):
+                return self.born(dict(self.comprehension(ast.Tuple([key, item]), clauses)))
+            case ast.Lambda():
+                return self.closure(node)
+            case ast.JoinedStr(parts):
+                return "".join(self.value(part) for part in parts)
+            case ast.FormattedValue(item, conversion, spec):
+                shown = self.value(item)
+                return format(repr(shown) if conversion == ord("r") else shown, self.value(spec) if spec else "")
+            case ast.Yield(item):
+                return self.frame.on_yield(item and self.value(item))
+        raise CompileError(
+            f"a kernel cannot use the expression `{ast.unparse(node)}`: compute it in `__init__`, or say it more plainly"
+        )
+
+    def values(self, nodes: list[ast.expr]) -> list[Any]:
+        groups = (self.value(node.value) if isinstance(node, ast.Starred) else [self.value(node)] for node in nodes)
+        return [item for group in groups for item in group]
+
+    def mapping(self, pairs: list[tuple[Any, ast.expr]]) -> dict[Any, Any]:
+        result = {}
+        for key, node in pairs:
+            result.update(self.value(node) if key is None else {key: self.value(node)})
+        return result
+
+    def unrolled(self, items: Any) -> Iterator[Any]:
+        for number, item in enumerate(items):
+            if number == MAX_UNROLL:
+                raise CompileError(f"cannot unroll more than {MAX_UNROLL} times: use `range` for a run-time loop")
+            yield item
+
+    def comprehension(self, element: ast.expr, clauses: list[ast.comprehension]) -> list[Any]:
+        if not clauses:
+            return [self.value(element)]
+        results = []
+        for item in self.unrolled(self.value(clauses[0].iter)):
+            with self.inside(Frame(self.frame.file, self.frame), self.caller):
+                self.bind(clauses[0].target, item, local=True)
+                if all(self.value(test) for test in clauses[0].ifs):
+                    results += self.comprehension(element, clauses[1:])
+        return results
+
+    def choose(self, test: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+        """`then() if test else otherwise()`. A side with effects runs only when it is chosen."""
+        if not isinstance(test, Value):
+            return then() if test else otherwise()
+        if isinstance(test, RegisterTensor) and test.shape:
+            return select(test, then(), otherwise())
+        b, test = self.builder, scalar(test)
+        branch = If(to_expr(test, t.boolean), [], [])
+        values = []
+        for side, block in zip((then, otherwise), branch.blocks, strict=True):
+            with b.into(block):
+                values.append(side())
+        if all(isinstance(statement, Let) for block in branch.blocks for statement in block):
+            b.block += [*branch.then, *branch.otherwise]
+            return select(test, *values)
+        tile = next((value for value in values if isinstance(value, RegisterTensor)), None)
+        dtype = common_type(*values)
+        cell = make_cell("chosen", Scalar(to_expr(0, dtype)) if tile is None else RegisterTensor(dtype, tile.shape))
+        b.emit(branch)
+        for value, block in zip(values, branch.blocks, strict=True):
+            with b.into(block):
+                cell.write(value)
+        return cell.read()

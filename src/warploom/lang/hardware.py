@@ -1,0 +1,269 @@
+"""The builtins that name one GPU's hardware: `self.mbarrier`, `self.tma`, `self.wgmma`, `self.cluster`, `self.fence`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from warploom.dtypes import uint64
+from warploom.errors import CompileError
+from warploom.ir import tiles
+from warploom.ir.expr import as_expr
+from warploom.ir.memory import BarrierMemory, BarrierRef
+from warploom.isa import mbarrier, sync, tma, wgmma
+from warploom.isa.cp_async import EVICTIONS
+from warploom.lang.context import builder, constant_int, emit, one_of
+from warploom.lang.products import emit_gemm
+from warploom.lang.values import RegisterTensor, Scalar, index_expr, resolve_index
+from warploom.lang.views import GlobalTensor, SharedTensor, expect, same_type
+from warploom.layout.shared import row_major
+
+MAX_ARRIVALS = (1 << 20) - 1
+
+
+@dataclass(frozen=True, repr=False)
+class Barrier:
+    ref: BarrierRef
+
+    def __repr__(self) -> str:
+        return "a barrier"
+
+
+@dataclass(frozen=True, repr=False)
+class Barriers:
+    """An array of barriers, which takes run-time indices."""
+
+    memory: BarrierMemory
+
+    def __len__(self) -> int:
+        return len(self.memory.counts)
+
+    def __getitem__(self, index: Any) -> Barrier:
+        if isinstance(index, slice):
+            raise CompileError("barriers cannot be sliced: index them one at a time")
+        return Barrier(BarrierRef(self.memory, resolve_index(index, len(self))[0]))
+
+    def __iter__(self) -> Iterator[Barrier]:
+        return iter(self.tolist())
+
+    def tolist(self) -> list[Barrier]:
+        return [self[index] for index in range(len(self))]
+
+    def __repr__(self) -> str:
+        return f"an array of {len(self)} barriers"
+
+
+def barrier_ref(barrier: Any) -> BarrierRef:
+    single = barrier[0] if isinstance(barrier, Barriers) and len(barrier) == 1 else barrier
+    return expect(single, Barrier, "barrier").ref
+
+
+def local_barrier(barrier: Any) -> BarrierRef:
+    ref = barrier_ref(barrier)
+    if ref.rank is not None:
+        raise CompileError("this needs one of the block's own barriers; another block's can only be arrived at")
+    return ref
+
+
+def _orders(sem: str, scope: str, strong: str) -> str:
+    one_of(sem, "`sem`", (strong, "relaxed"))  # the strong form costs no more, and is what is emitted
+    return one_of(scope, "`scope`", ("cta", "cluster"))
+
+
+class MBarrier:
+    """Barriers in shared memory. A phase ends when its arrivals and its announced bytes have all come."""
+
+    producer_initial_phase = 1
+    consumer_initial_phase = 0
+
+    def alloc(self, counts: int | Sequence[int] | None = None, *, count: int | Sequence[int] | None = None) -> Any:
+        """One barrier, or an array if given a list, ready from kernel entry. Without `counts`, it also syncs the group."""
+        b = builder()
+        b.require("mbarrier", "mbarriers")
+        given = next(value for value in (counts, count, b.group.size) if value is not None)
+        several = isinstance(given, list | tuple)
+        arrivals = tuple(
+            constant_int(n, "an arrival count", 1) for n in (given if isinstance(given, list | tuple) else [given])
+        )
+        if not arrivals or max(arrivals) > MAX_ARRIVALS:
+            raise CompileError(f"a barrier takes 1 to {MAX_ARRIVALS} arrivals, not {given}")
+        memory = BarrierMemory(uint64, row_major(uint64, [len(arrivals)]), b.span, counts=arrivals)
+        b.kernel.shared_events.append(("allocate", memory))
+        if counts is None:
+            emit(tiles.Sync)
+        return Barriers(memory) if several else Barriers(memory)[0]
+
+    def wait(self, barrier: Barrier, phase: Any, sem: str = "acquire", scope: str = "cta") -> None:
+        """Blocks until the phase of this parity is over. On a new barrier, 1 passes and 0 blocks."""
+        b = builder()
+        b.emit(mbarrier.BarrierWait(local_barrier(barrier), index_expr(phase), _orders(sem, scope, "acquire")))
+        if b.group.is_whole(b.target.warp_size):
+            b.emit(sync.SyncWarp())  # else one lane could drive the barrier on before another has looked
+
+    def arrive(self, barrier: Barrier, count: int = 1, sem: str = "release", scope: str = "cta") -> None:
+        """Every thread of the group arrives."""
+        arrivals = constant_int(count, "`count`", 1)
+        builder().emit(mbarrier.BarrierArrive(barrier_ref(barrier), arrivals, scope=_orders(sem, scope, "release")))
+
+    def arrive_and_expect_tx(
+        self, barrier: Barrier, transaction_bytes: Any, sem: str = "release", scope: str = "cta"
+    ) -> None:
+        """Every thread announces that many bytes, then arrives. Copies to this barrier then announce none themselves."""
+        builder().require("tma", "transaction barriers")
+        ref = barrier_ref(barrier)
+        ref.memory.announced = True
+        builder().emit(mbarrier.BarrierArrive(ref, 1, index_expr(transaction_bytes), _orders(sem, scope, "release")))
+
+    def arrive_and_expect_tx_remote(
+        self, barrier: Barrier, transaction_bytes: Any, target_rank: Any, **orders: str
+    ) -> None:
+        self.arrive_and_expect_tx(Cluster().map_shared_addr(barrier, target_rank), transaction_bytes, **orders)
+
+    def arrive_and_expect_tx_multicast(
+        self, barrier: Barrier, transaction_bytes: Any, multicast_mask: int, **orders: str
+    ) -> None:
+        """The group as a whole arrives once in each block of the mask."""
+        mask = constant_int(multicast_mask, "`multicast_mask`", 1)
+        with builder().one_thread():
+            for rank in (rank for rank in range(mask.bit_length()) if mask >> rank & 1):
+                self.arrive_and_expect_tx_remote(barrier, transaction_bytes, rank, **orders)
+
+
+class Fence:
+    def proxy_async(self, space: str = "shared") -> None:
+        """Makes this thread's ordinary writes visible to TMA and tensor-core reads. A `sync()` must follow."""
+        if builder().target.has("tma"):
+            builder().emit(sync.FenceProxy(one_of(space, "`space`", ("shared", "global"))))
+
+
+class Tma:
+    """The copy engine. Whatever the group's size, its first thread issues each call."""
+
+    def global_to_shared(
+        self,
+        *,
+        src: GlobalTensor,
+        dst: SharedTensor,
+        offsets: Sequence[Any],
+        mbarrier: Barrier,
+        dims: Sequence[int] | None = None,
+        multicast_mask: Any = None,
+        evict: str | None = None,
+        cta_group: int = 1,
+    ) -> None:
+        """Starts loading a box the shape of `dst`, zero outside the view. Its bytes are credited to the barrier."""
+        one_of(cta_group, "`cta_group`", (1,))
+        multicast = None if multicast_mask is None else index_expr(multicast_mask)
+        self._copy(
+            "load",
+            dst,
+            src,
+            offsets,
+            dims,
+            local_barrier(mbarrier),
+            multicast,
+            one_of(evict, "`evict`", (None, *EVICTIONS)),
+        )
+
+    def shared_to_global(
+        self, src: SharedTensor, dst: GlobalTensor, offsets: Sequence[Any], dims: Sequence[int] | None = None
+    ) -> None:
+        """Starts storing a tile, clipped to the view."""
+        self._copy("store", src, dst, offsets, dims)
+
+    def prefetch(
+        self, *, src: GlobalTensor, like: SharedTensor, offsets: Sequence[Any], dims: Sequence[int] | None = None
+    ) -> None:
+        """Brings into L2 what a load into `like` would read. This is safe before `wait_for_previous_kernel`."""
+        self._copy("prefetch", like, src, offsets, dims)
+
+    def _copy(
+        self, kind: str, tile: SharedTensor, view: GlobalTensor, offsets: Sequence[Any], dims: Any, *rest: Any
+    ) -> None:
+        builder().require("tma", "copy engine (TMA)")
+        same_type(expect(tile, SharedTensor, "the shared operand"), expect(view, GlobalTensor, "the global operand"))
+        if not view.aligned:
+            raise CompileError(
+                "TMA needs a contiguous axis and rows that start on 16 bytes: pass an aligned tensor and promise its "
+                "strides with `self.assume(stride % 8 == 0)`, or use `copy_async`"
+            )
+        window = view.window(offsets, tile.shape, dims)
+        with builder().one_thread():
+            emit(tiles.BulkCopy, kind, tile.whole, window, *rest)
+
+    def commit_group(self) -> None:
+        """Closes a batch of stores."""
+        builder().require("tma", "copy engine (TMA)")
+        with builder().one_thread():
+            builder().emit(tma.TmaCommit())
+
+    def wait_group(self, n: int, read: bool = False) -> None:
+        """The issuing thread waits until at most `n` batches are unfinished or, with `read`, still reading their source."""
+        builder().require("tma", "copy engine (TMA)")
+        with builder().one_thread():
+            builder().emit(tma.TmaWait(constant_int(n, "`n`"), bool(read)))
+
+    def fence_proxy_copy_async(self) -> None:
+        Fence().proxy_async()
+
+
+class Wgmma:
+    """Hopper's tensor cores, bare. `self.gemm` on an accumulator issues the same, with the fence and commit."""
+
+    def _emit(self, instruction: Any) -> None:
+        b = builder()
+        b.require("wgmma", "wgmma")
+        if not b.group.is_whole(wgmma.WARPGROUP):
+            raise CompileError(
+                f"wgmma needs whole warpgroups of 128 threads that start on a multiple of 128, not {b.group}"
+            )
+        b.emit(instruction)
+
+    def fence(self) -> None:
+        self._emit(wgmma.WgmmaFence())
+
+    def mma(self, a: RegisterTensor | SharedTensor, b: SharedTensor, d: RegisterTensor, accumulate: Any = True) -> None:
+        """Starts `d += a @ b`."""
+        builder().require("wgmma", "wgmma")
+        emit_gemm(a, b, expect(d, RegisterTensor, "d"), accumulate, "square", "raw")
+
+    def commit_group(self) -> None:
+        self._emit(wgmma.WgmmaCommit())
+
+    def wait_group(self, n: int) -> None:
+        self._emit(wgmma.WgmmaWait(constant_int(n, "`n`")))
+
+
+class Cluster:
+    """The blocks that run together and can reach each other's shared memory."""
+
+    @property
+    def blockRank(self) -> Any:
+        kernel = builder().kernel
+        return Scalar(kernel.cluster_rank if kernel.cluster_size > 1 else as_expr(0))
+
+    def arrive(self, relaxed: bool = False) -> None:
+        """Half of `sync`. A relaxed arrival orders no memory, and serves to keep a block alive for its peers."""
+        b = builder()
+        b.require("cluster", "clusters")
+        if not b.group.is_whole(b.target.warp_size):
+            raise CompileError(f"the cluster's barrier needs whole warps, not {b.group}")
+        b.emit(sync.ClusterArrive(not relaxed))
+
+    def wait(self) -> None:
+        builder().require("cluster", "clusters")
+        builder().emit(sync.ClusterWait())
+
+    def sync(self, relaxed: bool = False) -> None:
+        """A barrier for every thread of the cluster that has not exited."""
+        self.arrive(relaxed)
+        self.wait()
+
+    def map_shared_addr(self, addr: Any, target_rank: Any) -> Any:
+        """The same barrier or shared tile in another block."""
+        builder().require("cluster", "clusters")
+        rank = resolve_index(target_rank, builder().kernel.cluster_size)[0]
+        if isinstance(addr, SharedTensor):
+            return SharedTensor(replace(addr.whole, rank=rank))
+        return Barrier(replace(barrier_ref(addr), rank=rank))

@@ -1,0 +1,78 @@
+"""From a Script and the kinds of its arguments to a kernel of tile operations."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from warploom.dtypes import DataType, PointerType, int64
+from warploom.errors import CompileError, Span
+from warploom.ir.builder import Builder
+from warploom.ir.expr import Var, as_expr
+from warploom.ir.kernel import Kernel
+from warploom.lang.context import TRACING
+from warploom.lang.interpreter import Interpreter
+from warploom.lang.source import require_definition
+from warploom.lang.values import Scalar
+from warploom.lang.views import Pointer
+from warploom.targets import Target
+
+CONSTANT_TYPES = (int, float, bool, str)
+
+
+def _heading(function: Any) -> Span:
+    return Span(function.__code__.co_filename, require_definition(function).lineno)
+
+
+@cache
+def parameter_types(function: Any) -> dict[str, Any]:
+    """For each parameter after `self`: a DataType, a PointerType, or the Python type of a constant."""
+    try:
+        annotations = inspect.get_annotations(function, eval_str=True)
+    except (NameError, AttributeError) as error:
+        raise CompileError(f"cannot read the annotations: {error}", _heading(function)) from error
+    types = {name: annotations.get(name) for name in list(inspect.signature(function).parameters)[1:]}
+    for name, kind in types.items():
+        if not (
+            isinstance(kind, PointerType) or (isinstance(kind, DataType) and kind.bits >= 8) or kind in CONSTANT_TYPES
+        ):
+            raise CompileError(
+                f"parameter `{name}` needs a type: `int32` or the like for a run-time scalar, `~float16` for a tensor, "
+                "or `int`, `float`, `bool` or `str` for a constant",
+                _heading(function),
+            )
+    return types
+
+
+def trace(function: Any, instance: Any, known: Sequence[Any], target: Target) -> Kernel:
+    """`known` has each constant's value, each pointer's alignment in bytes, and None for each run-time scalar."""
+    heading = _heading(function)
+    kernel = Kernel(type(instance).__name__, target)
+    arguments: list[Any] = []
+    for (name, kind), fact in zip(parameter_types(function).items(), known, strict=True):
+        if isinstance(kind, PointerType):
+            arguments.append(Pointer(kernel.add_pointer(name, int64, fact), as_expr(0, int64), kind.element))
+        elif isinstance(kind, DataType):
+            kernel.scalars.append(Var(name, kind))
+            arguments.append(Scalar(kernel.scalars[-1]))
+        else:
+            arguments.append(fact)
+
+    builder = Builder(kernel)
+    token = TRACING.set(builder)
+    try:
+        interpreter = Interpreter(builder)
+        body = interpreter.inlinable(function)
+        assert body is not None
+        by_name = dict(zip(body.signature.parameters, [copy.copy(instance), *arguments], strict=True))
+        returned = interpreter.inline(body, by_name, None)
+    finally:
+        TRACING.reset(token)
+    if returned is not None:
+        raise CompileError("a kernel returns nothing: store the result to a global view", heading)
+    if not kernel.grid or not kernel.warps:
+        raise CompileError("a kernel must set `self.attrs.blocks` and `self.attrs.warps`", heading)
+    return kernel

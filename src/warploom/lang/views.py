@@ -1,0 +1,181 @@
+"""Pointers, and tensors in global and shared memory. Indexing them moves nothing."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from warploom.dtypes import DataType, int64
+from warploom.errors import CompileError
+from warploom.ir import tiles
+from warploom.ir.expr import Const, Expr, Var, as_expr, cast
+from warploom.ir.memory import GlobalMemory, SharedMemory, Window
+from warploom.lang.context import axis_of, emit
+from warploom.lang.values import RegisterTensor, Scalar, expand_key, index_expr, resolve_index
+
+
+@dataclass(frozen=True, repr=False)
+class Pointer:
+    """An address in global memory. Adding to it counts elements."""
+
+    base: Var
+    offset: Expr  # bytes
+    dtype: DataType | None
+
+    def __add__(self, elements: Any) -> Pointer:
+        size = 1 if self.dtype is None else self.dtype.nbytes
+        return replace(self, offset=self.offset + cast(index_expr(elements, wide=True), int64) * size)
+
+    def __repr__(self) -> str:
+        return f"the pointer `{self.base.name}`"
+
+
+def load(window: Window) -> RegisterTensor:
+    result = RegisterTensor(window.dtype, window.shape)
+    emit(tiles.LoadTile, result.expr, window)
+    return result
+
+
+def _spanned(rank: int, shape: Sequence[int], offsets: Sequence[Any], dims: Sequence[int] | None) -> list[int]:
+    """The axes of a view that a tile runs along: by default the last ones."""
+    if len(offsets) != rank:
+        raise CompileError(f"the view has {rank} axes, so it needs {rank} offsets, not {len(offsets)}")
+    axes = list(range(rank - len(shape), rank)) if dims is None else [axis_of(dim, rank) for dim in dims]
+    if len(shape) > rank or len(set(axes)) != len(shape):
+        raise CompileError(f"a tile of shape {list(shape)} needs {len(shape)} different axes of the view's {rank}")
+    return axes
+
+
+def _swap_last(items: tuple[int, ...]) -> tuple[int, ...]:
+    if len(items) < 2:
+        raise CompileError("transposing needs two axes")
+    return (*items[:-2], items[-1], items[-2])
+
+
+@dataclass(frozen=True, repr=False)
+class GlobalTensor:
+    """A strided view of global memory. Outside its shape, loads give 0 and stores are dropped."""
+
+    memory: GlobalMemory
+    origin: tuple[Expr, ...]
+    axes: tuple[int, ...]
+
+    @property
+    def dtype(self) -> DataType:
+        return self.memory.dtype
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        sizes = (self.memory.shape[axis] for axis in self.axes)
+        return tuple(size.value if isinstance(size, Const) else Scalar(size) for size in sizes)
+
+    @property
+    def aligned(self) -> bool:
+        """Whether it is known that one axis is contiguous and every row starts on 16 bytes, as TMA requires."""
+        others = [stride for stride in self.memory.strides if stride != Const(1, int64)]
+        starts = (self.memory.pointer.multiple, self.memory.offset.multiple)
+        rows = (stride.multiple * self.dtype.nbytes for stride in others)
+        return len(others) == len(self.memory.strides) - 1 and math.gcd(*starts, *rows) % 16 == 0
+
+    def __repr__(self) -> str:
+        return f"a global {self.dtype} view with {len(self.axes)} axes"
+
+    def __getitem__(self, key: Any) -> GlobalTensor:
+        origin, axes = list(self.origin), []
+        for axis, item in zip(self.axes, expand_key(key, len(self.axes)), strict=True):
+            if not isinstance(item, slice):
+                origin[axis] = index_expr(item, wide=True)
+            elif item.start is None and item.stop is None and item.step is None:
+                axes.append(axis)
+            else:
+                raise CompileError("a global view takes only indices and `:`; give the position as `offsets=`")
+        return GlobalTensor(self.memory, tuple(origin), tuple(axes))
+
+    def transpose(self) -> GlobalTensor:
+        return replace(self, axes=_swap_last(self.axes))
+
+    def window(self, offsets: Sequence[Any], shape: Sequence[int], dims: Sequence[int] | None = None) -> Window:
+        spanned = _spanned(len(self.axes), shape, offsets, dims)
+        origin = list(self.origin)
+        for axis, offset in zip(self.axes, offsets, strict=True):
+            origin[axis] = index_expr(offset, wide=True)
+        return Window(self.memory, tuple(origin), tuple(self.axes[dim] for dim in spanned), tuple(shape))
+
+    def _only_element(self) -> Window:
+        if any(self.memory.shape[axis] != as_expr(1) for axis in self.axes):
+            raise CompileError(f"expected one element, but this is {self!r}: index every axis")
+        return self.window([0] * len(self.axes), [])
+
+    def item(self) -> Scalar:
+        return load(self._only_element()).item()
+
+    def item_ptr(self) -> Pointer:
+        return Pointer(self.memory.pointer, self._only_element().address([]), self.dtype)
+
+
+@dataclass(frozen=True, repr=False)
+class SharedTensor:
+    """A tile in shared memory, or a part of one."""
+
+    whole: Window
+
+    @property
+    def memory(self) -> SharedMemory:
+        assert isinstance(self.whole.memory, SharedMemory)
+        return self.whole.memory
+
+    @property
+    def dtype(self) -> DataType:
+        return self.whole.dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.whole.shape
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.nbytes
+
+    def __repr__(self) -> str:
+        return f"a {self.dtype}{list(self.shape)} shared tile"
+
+    def __getitem__(self, key: Any) -> SharedTensor:
+        items = expand_key(key, len(self.shape))
+        if any(item is None for item in items):
+            raise CompileError("a shared tile cannot gain an axis: load it first")
+        starts, sizes = zip(
+            *(resolve_index(item, size) for item, size in zip(items, self.shape, strict=True)), strict=True
+        )
+        axes = tuple(axis for axis, size in zip(self.whole.axes, sizes, strict=True) if size is not None)
+        return SharedTensor(replace(self.whole.part(starts, [size for size in sizes if size is not None]), axes=axes))
+
+    def transpose(self) -> SharedTensor:
+        return self.permute(*_swap_last(tuple(range(len(self.shape)))))
+
+    def permute(self, *order: int) -> SharedTensor:
+        if sorted(order) != list(range(len(self.shape))):
+            raise CompileError(f"{list(order)} is not an order of the axes of {self!r}")
+        return SharedTensor(self.whole.permute(order))
+
+    def window(self, offsets: Sequence[Any], shape: Sequence[int], dims: Sequence[int] | None = None) -> Window:
+        spanned = _spanned(len(self.shape), shape, offsets, dims)
+        sizes = dict(zip(spanned, shape, strict=True))
+        part = self[tuple(slice(at, at + sizes[dim]) if dim in sizes else at for dim, at in enumerate(offsets))]
+        return part.whole.permute([sorted(spanned).index(dim) for dim in spanned])
+
+    def item(self) -> Scalar:
+        return load(self.whole).item()
+
+
+def expect(value: Any, kind: type[Any] | tuple[type[Any], ...], name: str) -> Any:
+    if not isinstance(value, kind):
+        wanted = " or ".join(one.__name__ for one in (kind if isinstance(kind, tuple) else (kind,)))
+        raise CompileError(f"`{name}` must be a {wanted}, not {value!r}")
+    return value
+
+
+def same_type(source: Any, target: Any) -> None:
+    if source.dtype is not target.dtype:
+        raise CompileError(f"cannot move {source!r} to {target!r}: convert it with `.to({target.dtype})` in registers")

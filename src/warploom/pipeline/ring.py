@@ -1,0 +1,82 @@
+"""A ring of shared-memory stages between a producer and consumers. It derives phases, arrival counts and byte counts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from warploom.dtypes import DataType, int32
+from warploom.lang.builtins import Class
+from warploom.lang.views import SharedTensor
+from warploom.layout import SharedLayout
+
+
+class Cursor(Class):
+    """One role's place in a ring."""
+
+    def __init__(self, stages: int) -> None:
+        self.stages = stages
+        self.stage: int32 = 0
+        self.phase: int32 = 0
+
+    def advance(self) -> None:
+        self.stage += 1
+        if self.stage == self.stages:
+            self.stage = 0
+            self.phase ^= 1
+
+
+class Ring(Class):
+    """The copy engine fills a stage, and each of `consumer_warps` warps releases it.
+
+    With `peers`, that many blocks from rank `first_peer` on multicast into each other's stages, so a stage is free
+    only when all their consumers have released it.
+    """
+
+    def __init__(self, stages: int, consumer_warps: int, peers: int = 1, first_peer: Any = 0) -> None:
+        self.stages, self.peers, self.first_peer = stages, peers, first_peer
+        self.stage_bytes = 0
+        self.full = self.mbarrier.alloc(counts=[1] * stages)
+        self.empty = self.mbarrier.alloc(counts=[consumer_warps * peers] * stages)
+
+    def tiles(self, dtype: DataType, shape: Sequence[int], layout: SharedLayout | None = None) -> SharedTensor:
+        """A tile of this shape in every stage, as `[stages, *shape]`. Each fill must load all of it."""
+        tiles = self.shared_tensor(dtype=dtype, shape=[self.stages, *shape], layout=layout)
+        self.stage_bytes += tiles.nbytes // self.stages
+        return tiles
+
+    def cursor(self) -> Cursor:
+        return Cursor(self.stages)
+
+    def fill(self, cursor: Cursor) -> Iterator[tuple[Any, Any]]:
+        """Waits for the next stage to be free, then runs the loop's body once, in one thread, with it and its barrier."""
+        self.mbarrier.wait(self.empty[cursor.stage], cursor.phase ^ 1)  # passes at once on the first lap
+        with self.single_thread():
+            self.mbarrier.arrive_and_expect_tx(self.full[cursor.stage], self.stage_bytes)
+            yield cursor.stage, self.full[cursor.stage]
+        cursor.advance()
+
+    def drain(self, cursor: Cursor) -> None:
+        """The producer's last call: it keeps the block alive until its peers have made their last releases."""
+        if self.peers > 1:
+            for _ in range(self.stages):
+                self.mbarrier.wait(self.empty[cursor.stage], cursor.phase ^ 1)
+                cursor.advance()
+
+    def take(self, cursor: Cursor) -> Any:
+        """Waits for the next stage to be full, and returns its number."""
+        stage = cursor.stage
+        self.mbarrier.wait(self.full[stage], cursor.phase)
+        cursor.advance()
+        return stage
+
+    def release(self, stage: Any) -> None:
+        """Each warp of the group gives the stage back."""
+        with self.split_warps(1):
+            self.sync()
+            with self.single_thread():
+                if self.peers == 1:
+                    self.mbarrier.arrive(self.empty[stage])
+                else:
+                    for peer in self.static_range(self.peers):
+                        self.mbarrier.arrive(self.cluster.map_shared_addr(self.empty[stage], self.first_peer + peer))

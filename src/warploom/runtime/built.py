@@ -1,0 +1,78 @@
+"""A kernel compiled for one target and one set of constants."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+
+from rich.console import Console
+from rich.progress import track
+
+from warploom.codegen.binary import Binary
+from warploom.codegen.printer import Source, print_kernel
+from warploom.errors import CompileError
+from warploom.ir.kernel import Kernel
+from warploom.runtime.cache import build_cached
+
+
+class BuiltKernel:
+    """The source and the machine code are made when first asked for, so simulating needs no toolchain."""
+
+    def __init__(self, kernel: Kernel, strict: bool) -> None:
+        self.kernel, self.name, self.target, self.strict = kernel, kernel.name, kernel.target, strict
+        self._built: Binary | None = None
+        if strict and kernel.conversions:
+            raise CompileError(f"{self.name} is strict, and {kernel.conversions[0].text}", kernel.conversions[0].span)
+
+    @cached_property
+    def printed(self) -> Source:
+        return print_kernel(self.kernel)
+
+    def build(self) -> Binary:
+        if self._built is None:
+            built = build_cached(self.name, self.source, self.target)
+            if self.strict and (built.spill_bytes or built.notices):
+                faults = [f"it spills {built.spill_bytes} bytes"] * bool(built.spill_bytes) + list(built.notices)
+                raise CompileError(f"{self.name} is strict, and on {self.target} {'; '.join(faults)}")
+            self._built = built
+        return self._built
+
+    @property
+    def source(self) -> str:
+        return self.printed.text
+
+    @property
+    def binary(self) -> bytes:
+        return self.build().image
+
+    @property
+    def registers(self) -> int:
+        return self.build().registers
+
+    @property
+    def spill_bytes(self) -> int:
+        return self.build().spill_bytes
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.kernel.shared_bytes
+
+
+def build_all(kernels: Sequence[BuiltKernel]) -> list[CompileError | None]:
+    """Builds in parallel, and returns each kernel's error."""
+
+    def attempt(kernel: BuiltKernel) -> CompileError | None:
+        try:
+            kernel.build()
+        except CompileError as error:
+            return error
+        return None
+
+    console = Console(stderr=True)
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        results = pool.map(attempt, kernels)
+        return list(
+            track(results, "Compiling", len(kernels), console=console, transient=True, disable=not console.is_terminal)
+        )

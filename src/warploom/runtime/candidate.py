@@ -1,0 +1,79 @@
+"""One configuration of a Script: its compiled forms, and launching them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+
+from warploom.compiler.launch import plan_launch
+from warploom.compiler.passes import run_passes
+from warploom.errors import MemoryAccessError
+from warploom.lang.trace import trace
+from warploom.runtime import driver, modes
+from warploom.runtime.arguments import Arguments, as_buffer
+from warploom.runtime.built import BuiltKernel
+from warploom.sim.grid import simulate_launch
+from warploom.targets import Target
+
+Launcher = Callable[[Sequence[int]], None]
+
+
+class Candidate:
+    def __init__(self, make: Callable[[], Any], choices: dict[str, Any]) -> None:
+        self.make, self.choices = make, choices
+        self.kernels: dict[tuple[Any, ...], BuiltKernel] = {}
+
+    def lower(self, known: tuple[Any, ...], target: Target) -> BuiltKernel:
+        if (known, target) not in self.kernels:
+            script = self.make()
+            self.kernels[known, target] = BuiltKernel(
+                run_passes(trace(script._body, script, known, target)), script.strict
+            )
+        return self.kernels[known, target]
+
+
+@lru_cache(maxsize=4096)
+def _launcher(built: BuiltKernel, scalars: tuple[Any, ...], device: torch.device, dependent: bool) -> Launcher:
+    launch, sizes = plan_launch(built.kernel, scalars, dependent)
+    run = driver.bind(built.build(), built.printed.entry, launch, device.index)
+    if not sizes:
+        return run
+
+    def with_scratch(addresses: Sequence[int]) -> None:
+        scratch = _scratch(built, sizes, device)  # each launch has its own, so that streams share nothing
+        run([*addresses, *(tensor.data_ptr() for tensor in scratch)])
+
+    return with_scratch
+
+
+def _scratch(built: BuiltKernel, sizes: list[int], device: torch.device) -> list[torch.Tensor]:
+    makers = (torch.zeros if scratch.clean else torch.empty for scratch in built.kernel.scratch)
+    return [make(size, dtype=torch.uint8, device=device) for make, size in zip(makers, sizes, strict=True)]
+
+
+def run(built: BuiltKernel, arguments: Arguments, device: torch.device) -> None:
+    if (wanted := modes.PRECOMPILING.get()) is not None:
+        wanted[built] = None
+    elif device.type == "cpu":
+        _simulate(built, arguments, device)
+    else:
+        launcher = _launcher(built, arguments.scalars, device, modes.DEPENDENT.get())
+        launcher([tensor.data_ptr() for tensor in arguments.tensors.values()])
+        if (recording := modes.RECORDING.get()) is not None:
+            recording.append((launcher, list(arguments.tensors.values())))
+
+
+def _simulate(built: BuiltKernel, arguments: Arguments, device: torch.device) -> None:
+    simulation = modes.SIMULATION.get()
+    assert simulation is not None
+    launch, sizes = plan_launch(built.kernel, arguments.scalars)
+    scratch = list(zip(_scratch(built, sizes, device), built.kernel.scratch, strict=True))
+    buffers = [as_buffer(name, tensor) for name, tensor in arguments.tensors.items()]
+    buffers += [as_buffer("scratch", tensor, initialised=declared.clean) for tensor, declared in scratch]
+    simulation.launched.append(built)
+    simulate_launch(built.kernel, launch, buffers, simulation.observer)
+    if any(declared.clean and tensor.any() for tensor, declared in scratch):
+        raise MemoryAccessError(f"{built.name} must leave its `requires_clean` tensor as zeros, and does not")

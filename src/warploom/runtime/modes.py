@@ -1,0 +1,66 @@
+"""Blocks that change what calling a kernel does: simulate it, only compile it, or launch it without overlap."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+from warploom.errors import ArgumentError
+from warploom.runtime.built import BuiltKernel, build_all
+from warploom.sim.grid import Observer
+from warploom.targets import Target, find_target
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass
+class Simulation:
+    target: Target
+    launched: list[BuiltKernel] = dataclasses.field(default_factory=list)
+    observer: Observer | None = None
+
+
+SIMULATION: ContextVar[Simulation | None] = ContextVar("simulation", default=None)
+PRECOMPILING: ContextVar[dict[BuiltKernel, None] | None] = ContextVar("precompiling", default=None)
+DEPENDENT: ContextVar[bool] = ContextVar("dependent", default=True)
+RECORDING: ContextVar[list[Any] | None] = ContextVar("recording", default=None)  # gets (launch, tensors) pairs
+
+
+@contextmanager
+def setting(variable: ContextVar[Any], value: T) -> Iterator[T]:
+    token = variable.set(value)
+    try:
+        yield value
+    finally:
+        variable.reset(token)
+
+
+@contextmanager
+def simulate(target: str | Target = "sm_90a", *, sms: int | None = None) -> Iterator[Simulation]:
+    """Inside, kernels given CPU tensors run on a simulated GPU with every check on. `sms` shrinks the chip."""
+    chip = find_target(target)
+    if sms is not None and sms < 1:
+        raise ArgumentError(f"`sms` must be at least 1, not {sms}")
+    with setting(SIMULATION, Simulation(dataclasses.replace(chip, sms=sms or chip.sms))) as simulation:
+        yield simulation
+
+
+@contextmanager
+def dependent_launch(enabled: bool) -> Iterator[None]:
+    """Whether kernels that call `wait_for_previous_kernel` may overlap the kernel before them. By default they may."""
+    with setting(DEPENDENT, enabled):
+        yield
+
+
+@contextmanager
+def precompile() -> Iterator[dict[BuiltKernel, None]]:
+    """Inside, kernel calls launch nothing. On leaving, all that they need is compiled in parallel."""
+    wanted: dict[BuiltKernel, None] = {}
+    with setting(PRECOMPILING, wanted):
+        yield wanted
+    for error in build_all(list(wanted)):
+        if error is not None:
+            raise error

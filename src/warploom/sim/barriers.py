@@ -1,0 +1,169 @@
+"""What warps wait on: barriers among threads, mbarriers, and batches of asynchronous work."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from warploom.errors import RaceError
+from warploom.isa.machine import Blocked, Stamp
+from warploom.sim.order import Clock, Event, join
+
+if TYPE_CHECKING:
+    from warploom.sim.warp import Warp
+
+
+class Rendezvous:
+    """A barrier that opens when all its warps have come. With `counts_exited`, one that has exited is owed still."""
+
+    def __init__(self, name: str, warps: list[Warp], counts_exited: bool) -> None:
+        self.name, self.warps, self.counts_exited = name, warps, counts_exited
+        self.arrivals: dict[Warp, int] = defaultdict(int)
+        self.clocks: dict[int, Clock] = defaultdict(dict)
+
+    def arrive(self, warp: Warp, clock: Clock) -> None:
+        self.arrivals[warp] += 1
+        join(self.clocks[self.arrivals[warp]], clock)
+
+    def wait(self, warp: Warp, lap: int) -> Iterator[Blocked]:
+        def absent() -> list[Warp]:
+            return [
+                other for other in self.warps if self.arrivals[other] < lap and (self.counts_exited or not other.exited)
+            ]
+
+        def reason() -> str:
+            names = ", ".join(other.name + " (exited)" * other.exited for other in absent())
+            return f"waits at {self.name} for {names}"
+
+        if absent():
+            yield Blocked(lambda: not absent(), reason)
+        warp.learn(self.clocks[lap])
+
+
+class MBarrier:
+    """As an agent, its time is the number of phases that have ended."""
+
+    def __init__(self, name: str, expected: int) -> None:
+        self.name, self.expected = name, expected
+        self.remedy = f"a wait on {name} for the phase that covers it"
+        self.phase, self.pending, self.owed_bytes = 0, expected, 0
+        self.gathering: Clock = {}
+        self.ended: Clock = {}
+        self.waits: dict[Any, Event] = {}  # that passed during this phase
+        self.visits: dict[Any, Event] = {}  # by other blocks, which this one must outlive
+
+    def _contribute(self, warp: Warp, what: str) -> None:
+        if warp.clock.get(self, 0) < self.phase:
+            raise warp.fault(
+                RaceError,
+                f"{what} meant for phase {self.phase} of {self.name} could be counted in phase {self.phase - 1}: nothing "
+                f"orders it after that phase's end. Check the barrier's count ({self.expected}), its bytes, and the waits before this",
+            )
+
+    def expect(self, warp: Warp, nbytes: int) -> None:
+        self._contribute(warp, "an announcement of bytes")
+        self.owed_bytes += nbytes
+
+    def arrive(self, warp: Warp, count: int, also: Stamp | None = None) -> None:
+        self._contribute(warp, "an arrival")
+        if count > self.pending:
+            raise warp.fault(
+                RaceError,
+                f"{count} arrivals come to {self.name}, whose phase {self.phase} expects {self.pending} more of {self.expected}",
+            )
+        self.pending -= count
+        if also is not None:
+            join(self.gathering, {also.agent: also.time})
+        self._release(warp)
+
+    def stamp(self, engine: bool = True) -> Stamp:
+        return Stamp(self, self.phase + 1, engine)
+
+    def deliver(self, warp: Warp, nbytes: int) -> None:
+        self._contribute(warp, "a copy")
+        self.owed_bytes -= nbytes
+        self._release(warp)
+
+    def _release(self, warp: Warp) -> None:
+        if self not in warp.block.barriers.values():
+            self.visits[warp] = warp.event()
+        join(self.gathering, warp.publish())
+        if self.pending or self.owed_bytes:
+            return
+        for wait in self.waits.values():
+            if not wait.precedes(self.gathering):
+                raise warp.fault(
+                    RaceError,
+                    f"phase {self.phase} of {self.name} can end before this wait has seen the one before it, which would then hang:\n{wait}\nThe phase is ended by",
+                )
+        self.phase, self.pending, self.waits = self.phase + 1, self.expected, {}
+        self.ended = {**join(self.gathering, self.ended), self: self.phase}
+        self.gathering = {}
+
+    def wait(self, warp: Warp, parity: int) -> Iterator[Blocked]:
+        def reason() -> str:
+            owed = [f"{self.pending} of {self.expected} arrivals"] * bool(self.pending)
+            owed += [f"{self.owed_bytes} bytes"] * (self.owed_bytes > 0)
+            excess = f"; {-self.owed_bytes} bytes came that nobody announced" * (self.owed_bytes < 0)
+            return f"waits on {self.name} for the end of phase {self.phase}, which is owed {' and '.join(owed) or 'nothing'}{excess}"
+
+        if parity not in (0, 1):
+            raise warp.fault(RaceError, f"a phase is 0 or 1, not {parity}")
+        if self.phase % 2 == parity:
+            awaited = self.phase
+            yield Blocked(lambda: self.phase > awaited, reason)
+        if self.phase % 2 == parity or warp.clock.get(self, 0) < self.phase - 1:
+            raise warp.fault(
+                RaceError,
+                f"this wait on {self.name} may see another phase than it means: {self.phase} have ended, and it is "
+                f"ordered after only {warp.clock.get(self, 0)}. Check how the parity is flipped, and what holds the barrier back",
+            )
+        warp.learn(self.ended)
+        self.waits[warp] = warp.event()
+
+
+REMEDIES = {
+    "cp.async": "`copy_async_wait_group` or `copy_async_wait_all`, and then a `sync()`",
+    "wgmma": "a wait for the product: `acc.wait()`, or `wgmma.commit_group()` and `wgmma.wait_group`",
+    "TMA read": "`tma.commit_group()` and `tma.wait_group(..., read=True)`, and then a `sync()`",
+    "TMA write": "`tma.commit_group()` and `tma.wait_group` without `read`, and then a `sync()`",
+}
+
+
+class Queue:
+    """Asynchronous work of one or several warps. As an agent, its time is the number of batches that have finished."""
+
+    def __init__(self, kind: str, warps: list[Warp]) -> None:
+        self.kind, self.remedy = kind, REMEDIES.get(kind, f"a wait for the {kind}")
+        self.commits = Rendezvous(f"the {kind} that they issue together", warps, counts_exited=True)
+
+
+class Batches:
+    """One warp's side of a queue."""
+
+    def __init__(self, queue: Queue, warp: Warp) -> None:
+        self.queue, self.warp = queue, warp
+        self.committed = 0
+        self.actions: list[tuple[int, Callable[[], object]]] = []
+
+    def stamp(self, engine: bool = True) -> Stamp:
+        return Stamp(self.queue, self.committed + 1, engine)
+
+    def on_completion(self, action: Callable[[], object]) -> None:
+        self.actions.append((self.committed + 1, action))
+
+    def commit(self) -> None:
+        self.committed += 1
+        if len(self.queue.commits.warps) > 1:
+            self.queue.commits.arrive(self.warp, self.warp.publish())
+
+    def wait(self, pending: int) -> Iterator[Blocked]:
+        finished = self.committed - pending
+        if finished < 1:
+            return
+        if len(self.queue.commits.warps) > 1:
+            yield from self.queue.commits.wait(self.warp, finished)
+        self.warp.learn({self.queue: finished})
+        while self.actions and self.actions[0][0] <= finished:
+            self.actions.pop(0)[1]()

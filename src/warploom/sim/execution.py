@@ -1,0 +1,110 @@
+"""Runs a kernel's statements for one warp, as a coroutine that yields whenever the warp must wait."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from warploom.errors import DeadlockError, MemoryAccessError, RaceError
+from warploom.ir import core
+from warploom.ir.core import Block, Statement
+from warploom.isa.machine import Blocked, Instruction
+from warploom.sim.order import missing_order
+from warploom.sim.warp import Warp
+
+MAX_LAPS = 1 << 17  # of one `while` loop
+
+
+class Jump(Exception):
+    def __init__(self, kind: type) -> None:
+        self.kind = kind
+
+
+def run_warp(warp: Warp) -> Iterator[Blocked]:
+    try:
+        yield from _block(warp, warp.grid.kernel.body)
+    except Jump:
+        pass
+    warp.exited = True
+
+
+def _block(warp: Warp, block: Block) -> Iterator[Blocked]:
+    for statement in block:
+        warp.statement = statement
+        match statement:
+            case Instruction():
+                _claim_registers(warp, statement)
+                if (waiting := statement.run(warp)) is not None:
+                    yield from waiting
+                warp.grid.observe(warp, statement)
+            case core.Let(var, value):
+                _claim_registers(warp, statement)
+                warp.variables[var] = warp.value(value)
+            case core.Map(target, value, count):
+                _claim_registers(warp, statement)
+                warp.map(target, value, count)
+            case core.Declare(array):
+                shape = warp.lanes, array.words * array.word_bits // 8
+                warp.registers[array] = np.full(shape, warp.grid.poison, np.uint8)
+            case core.Assign(var, value):
+                warp.assign(var, warp.value(value))
+            case core.If(condition, then, otherwise):
+                yield from _block(warp, then if warp.uniform(condition) else otherwise)
+            case core.Scope():
+                yield from _scope(warp, statement)
+            case core.For() | core.Loop():
+                yield from _loop(warp, statement)
+            case core.Check(condition, message, values):
+                if not warp.uniform(condition):
+                    raise warp.fault(MemoryAccessError, message.format(*map(warp.uniform, values)))
+            case _:
+                raise Jump(type(statement))
+
+
+def _scope(warp: Warp, scope: core.Scope) -> Iterator[Blocked]:
+    member = warp.value(scope.member)
+    if not member.any():
+        return
+    active, group = warp.active, warp.group
+    if member.ndim:
+        if not (active & member[:, 0]).any():
+            return
+        warp.activate(active & member[:, 0])
+    warp.group = scope.group
+    yield from _block(warp, scope.body)
+    warp.group = group
+    if member.ndim:
+        warp.activate(active)
+
+
+def _loop(warp: Warp, loop: core.For | core.Loop) -> Iterator[Blocked]:
+    counted = isinstance(loop, core.For)
+    laps = (
+        range(*map(warp.uniform, (loop.start, loop.stop, loop.step))) if isinstance(loop, core.For) else range(MAX_LAPS)
+    )
+    for lap in laps:
+        if isinstance(loop, core.For):
+            warp.variables[loop.var] = loop.var.dtype.numpy(lap)
+        try:
+            yield from _block(warp, loop.body)
+        except Jump as jump:
+            if jump.kind is core.Break:
+                return
+            if jump.kind is core.Return:
+                raise
+    if not counted:
+        warp.statement = loop
+        raise warp.fault(DeadlockError, f"this loop has not ended after {MAX_LAPS} laps")
+
+
+def _claim_registers(warp: Warp, statement: Statement) -> None:
+    touched = warp.grid.claims(statement)
+    warp.unfenced |= touched
+    for registers in touched & warp.in_flight.keys():
+        stamp, product = warp.in_flight.pop(registers)
+        if not (event := warp.event(stamp)._replace(span=product.span)).precedes(warp.clock):
+            raise RaceError(
+                f"race on the registers of `{registers.name}`.\nThey are in use by {event}\nand touched by {warp.event()}\n"
+                f"Missing between them: {missing_order(event)}."
+            )

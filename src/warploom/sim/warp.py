@@ -1,0 +1,323 @@
+"""One simulated warp: the `Machine` on which instructions act."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from warploom.errors import MemoryAccessError, RaceError, SimulationError
+from warploom.ir import operators as op
+from warploom.ir.core import Group, Run, Statement
+from warploom.ir.expr import Element, Expr, Registers, Var
+from warploom.ir.kernel import MapParameter
+from warploom.ir.launch import TensorMap
+from warploom.ir.memory import BarrierRef
+from warploom.isa.machine import Address, Blocked, Stamp
+from warploom.sim.barriers import Batches, MBarrier, Queue, Rendezvous
+from warploom.sim.memory import NO_LANE, Footprint, Memory
+from warploom.sim.order import Clock, Event, Lanes, join, missing_order
+
+if TYPE_CHECKING:
+    from warploom.sim.grid import Block
+
+PREVIOUS_KERNEL = "the previous kernel"
+VERBS = {"read": "read", "write": "written", "atomic": "added to"}
+
+
+class Warp:
+    def __init__(self, block: Block, index: int) -> None:
+        self.block, self.index, self.rank, self.grid = block, index, block.rank, block.grid
+        self.name = f"warp {index} of {block.name}"
+        self.lanes = self.grid.kernel.target.warp_size
+        self.lane = np.arange(self.lanes, dtype=np.int32)[:, None]
+        self.specials = {"lane": self.lane, "warp": np.int32(index), "elected": self.lane == 0, **block.specials}
+        self.variables: dict[Var, Any] = dict(self.grid.scalars)
+        self.registers: dict[Registers, np.ndarray] = {}
+        self.in_flight: dict[Registers, tuple[Stamp, Statement]] = {}
+        self.unfenced: set[Registers] = set()
+        self.queues: dict[str, Batches] = {}
+        self.statement = Statement()
+        self.group = self.grid.kernel.whole_block()
+        self.exited = False
+
+        # When only some lanes run, what they do and learn is kept apart until the warp next synchronises.
+        self.active, self.whole = np.ones(self.lanes, bool), True
+        self.everyone, self.few = Lanes(self), Lanes(self)
+        self.common: Clock = {}
+        self.private: Clock = {}
+        self.time = 1
+
+    def activate(self, active: np.ndarray) -> None:
+        self.active, self.whole = active, bool(active.all())
+        if not self.whole:
+            join(self.private, self.common)
+
+    # ---- Order
+
+    @property
+    def clock(self) -> Clock:
+        return self.common if self.whole else self.private
+
+    def learn(self, clock: Clock) -> None:
+        join(self.clock, clock)
+
+    def publish(self) -> Clock:
+        """All that the active lanes have done or learnt."""
+        known = (
+            {**join(dict(self.common), self.private), self.everyone: self.time} if self.whole else dict(self.private)
+        )
+        known[self.few] = self.time
+        self.time += 1
+        return known
+
+    def event(self, by: Stamp | None = None) -> Event:
+        who = f"{self.name}, in {self.group}"
+        if by is None:
+            return Event(self.everyone if self.whole else self.few, self.time, who, self.statement.span)
+        return Event(by.agent, by.time, f"an asynchronous operation of {who}", self.statement.span)
+
+    def fault(self, kind: type[Exception], message: str) -> Exception:
+        return kind(f"{message}{':' * (not message.endswith(' by'))}\n{self.event()}")
+
+    def sync_warp(self) -> None:
+        if self.whole:
+            self.common, self.private = self.publish(), {}
+        else:
+            self.private.update(self.publish())
+
+    def sync_group(self, group: Group) -> Iterator[Blocked]:
+        first = group.starts[self.uniform(group.which)] // self.lanes
+        members = self.block.warps[first : first + group.size // self.lanes]
+        whole_block = len(members) == len(self.block.warps)
+        meeting = self.block.meetings.setdefault((group.key, first), Rendezvous("a `sync()`", members, not whole_block))
+        meeting.arrive(self, self.publish())
+        return meeting.wait(self, meeting.arrivals[self])
+
+    def arrive_cluster(self, release: bool) -> None:
+        # A relaxed arrival still shows how far this warp has come, but it publishes none of its writes.
+        known = self.publish()
+        self.block.cluster.meeting.arrive(
+            self,
+            known
+            if release
+            else {("passed", agent): time for agent, time in known.items() if not isinstance(agent, tuple)},
+        )
+
+    def wait_cluster(self) -> Iterator[Blocked]:
+        meeting = self.block.cluster.meeting
+        return meeting.wait(self, meeting.arrivals[self])
+
+    def fence_proxy(self) -> None:
+        seen = {agent.fenced: time for agent, time in self.publish().items() if isinstance(agent, Lanes)}
+        self.learn(seen)
+
+    def wait_previous_kernel(self) -> None:
+        self.learn({PREVIOUS_KERNEL: 1})
+
+    def batches(self, kind: str, warps: int = 1) -> Batches:
+        if kind not in self.queues:
+            first = self.index - self.index % warps
+            queue = self.block.queues.setdefault((kind, first), Queue(kind, self.block.warps[first : first + warps]))
+            self.queues[kind] = Batches(queue, self)
+        return self.queues[kind]
+
+    def init_barrier(self, barrier: BarrierRef, arrivals: int) -> None:
+        position = f"[{self.uniform(barrier.index)}]" * (len(barrier.memory.counts) > 1)
+        name = f"barrier `{barrier.memory.name or 'unnamed'}{position}` of {self.block.name}"
+        self.block.barriers[self.uniform(barrier.address)] = MBarrier(name, arrivals)
+
+    def barrier(self, barrier: BarrierRef, rank: int | None = None) -> MBarrier:
+        return self._peer(rank if barrier.rank is None else self.uniform(barrier.rank)).barriers[
+            self.uniform(barrier.address)
+        ]
+
+    def _semaphore(self, address: Address) -> tuple[np.ndarray, Clock, str]:
+        memory, offset = self.memory(address), self.uniform(address.offset)
+        self._locate(memory, np.array([offset]), 4)
+        word = memory.data[offset : offset + 4].view(np.int32)
+        return word, self.grid.semaphores.setdefault(memory.origin + offset, {}), memory.describe(offset)
+
+    def acquire(self, address: Address, value: int) -> Iterator[Blocked]:
+        word, released, name = self._semaphore(address)
+        yield Blocked(
+            lambda: word[0] == value, lambda: f"waits for the semaphore {name} to be {value}, and it is {word[0]}"
+        )
+        self.learn(released)
+
+    def release(self, address: Address, value: int) -> None:
+        _, released, _ = self._semaphore(address)
+        self.grid.write(
+            self,
+            self.memory(address),
+            np.array([self.uniform(address.offset)]),
+            np.array([[value]], np.int32).view(np.uint8),
+        )
+        released.clear()
+        released.update(self.publish())
+
+    # ---- Values
+
+    def value(self, value: Expr) -> Any:
+        return self.grid.closure(value)(self)
+
+    def spread(self, value: Expr, count: int) -> np.ndarray:
+        result = self.value(value)
+        return result if result.shape == (self.lanes, count) else np.broadcast_to(result, (self.lanes, count))
+
+    def uniform(self, value: Expr) -> int:
+        result = self.value(value)
+        if result.ndim == 0:
+            return int(result)
+        seen = np.broadcast_to(result, self.lane.shape)[self.active, 0]
+        if (seen != seen[0]).any():
+            raise self.fault(
+                SimulationError, f"the lanes of a warp must agree on this value, but have {np.unique(seen).tolist()}"
+            )
+        return int(seen[0])
+
+    def _slots(self, operand: Run | Element) -> tuple[np.ndarray, np.ndarray]:
+        """The register array in units of the operand's, and the units that it covers for each `i`."""
+        array = self.registers[operand.registers]
+        if isinstance(operand, Element):
+            return array.view(f"u{operand.dtype.nbytes}"), self.value(operand.index).reshape(-1, 1)
+        return array.view(f"u{operand.registers.word_bits // 8}"), self.value(operand.start).reshape(-1, 1) + np.arange(
+            operand.words
+        )
+
+    def get(self, operand: Run | Element, count: int) -> np.ndarray:
+        units, slots = self._slots(operand)
+        return units.take(np.broadcast_to(slots, (count, slots.shape[1])), axis=1).view(np.uint8)
+
+    def put(self, operand: Run | Element, count: int, data: np.ndarray) -> None:
+        units, slots = self._slots(operand)
+        values = data.view(units.dtype)
+        units[:, slots] = values if self.whole else np.where(self.active[:, None, None], values, units[:, slots])
+
+    def map(self, target: Element, value: Expr, count: int) -> None:
+        values = np.ascontiguousarray(self.spread(value, count))[..., None].view(np.uint8)
+        if target.dtype.bits > 4:
+            return self.put(target, count, values)
+        array = self.registers[target.registers]
+        nibbles = np.stack([array & 15, array >> 4], axis=-1).reshape(self.lanes, -1)
+        nibbles[:, self.value(target.index).ravel()] = values[..., 0] & 15
+        array[self.active] = (nibbles[:, ::2] | nibbles[:, 1::2] << 4)[self.active]
+
+    def assign(self, var: Var, value: Any) -> None:
+        self.variables[var] = (
+            value if self.whole else op.convert(np.where(self.active[:, None], value, self.variables[var]), var.dtype)
+        )
+
+    def print(self, text: str) -> None:
+        self.grid.print(text)
+
+    # ---- Memory
+
+    def _peer(self, rank: int | None) -> Block:
+        blocks = self.block.cluster.blocks
+        if rank is not None and rank >= len(blocks):
+            raise self.fault(MemoryAccessError, f"there is no block of rank {rank} in a cluster of {len(blocks)}")
+        return self.block if rank is None else blocks[rank]
+
+    def shared(self, rank: int | None = None) -> Memory:
+        return self._peer(rank).shared
+
+    def memory(self, address: Address) -> Memory:
+        if address.pointer is not None:
+            return self.grid.tensors[address.pointer]
+        return self.shared(None if address.rank is None else self.uniform(address.rank))
+
+    def tensor_map(self, parameter: MapParameter) -> tuple[TensorMap, Memory]:
+        return self.grid.maps[parameter], self.grid.tensors[parameter.pointer]
+
+    def _locate(self, memory: Memory, offsets: np.ndarray, width: int) -> None:
+        low, high = int(offsets.min()), int(offsets.max()) + width
+        if low < 0 or high > len(memory.data):
+            outside = memory.describe(low if low < 0 else high - 1)
+            raise self.fault(
+                MemoryAccessError, f"{outside} is out of bounds: {memory.name} has {len(memory.data)} bytes"
+            )
+        if (np.bitwise_or.reduce(offsets + memory.origin % 16) % width) != 0:
+            raise self.fault(MemoryAccessError, f"a {width}-byte access to {memory.name} is misaligned")
+        if memory.is_global and self.grid.kernel.dependent and PREVIOUS_KERNEL not in self.clock:
+            raise self.fault(
+                RaceError,
+                f"{memory.name} is touched while the previous kernel may still use it: this must come after `wait_for_previous_kernel()`",
+            )
+
+    def _access(
+        self, memory: Memory, offsets: np.ndarray, width: int, mask: Any, kind: str, by: Stamp | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Checks an access and notes it. Returns which of the offsets take part, and those offsets."""
+        by_lanes = by is None or not by.engine
+        taking = np.broadcast_to(mask & self.active[:, None] if by_lanes else mask, offsets.shape)
+        offsets = offsets[taking].astype(np.int64)
+        if len(offsets):
+            self._locate(memory, offsets, width)
+        if len(offsets) and memory.history is not None:
+            alone = int(self.active.argmax()) if self.active.sum() == 1 else NO_LANE
+            lanes = np.broadcast_to(self.lane, taking.shape)[taking] if by_lanes else np.array(alone)
+            footprint = memory.history.atlas.footprint(offsets + memory.origin, lanes, width)
+            self._find_race(memory, footprint, kind, not by_lanes)
+            memory.history.record(footprint, kind, self.event(by))
+            if by is not None and isinstance(by.agent, Queue) and by_lanes:
+                # Once awaited, a cp.async is like a store by the lane that issued it, which others must still sync with.
+                span, history = self.statement.span, memory.history
+                self.batches(by.agent.kind).on_completion(
+                    lambda: history.record(footprint, kind, self.event()._replace(span=span))
+                )
+        return taking, offsets
+
+    def _find_race(self, memory: Memory, footprint: Footprint, kind: str, by_engine: bool) -> None:
+        assert memory.history is not None
+        if kind == "write" and footprint.repeated_byte is not None:
+            raise self.fault(
+                RaceError, f"{memory.describe(footprint.repeated_byte - memory.origin)} is written twice at once"
+            )
+        clock = self.clock
+        for earlier, other, event in memory.history.conflicts(footprint, kind):
+            agent, byte, missing = event.agent, None, missing_order(event)
+            if clock.get(agent, 0) < event.time and not (
+                earlier == "read" and clock.get(("passed", agent), 0) >= event.time
+            ):
+                own = isinstance(agent, Lanes) and agent.warp is self
+                byte = memory.history.atlas.byte_across_lanes(other, footprint) if own else footprint.common_byte(other)
+            if (
+                byte is None
+                and by_engine
+                and earlier == "write"
+                and isinstance(agent, Lanes)
+                and clock.get(agent.fenced, 0) < event.time
+            ):
+                byte, missing = footprint.common_byte(other), "`fence.proxy_async()` in the writer, before the barrier"
+            if byte is not None:
+                raise RaceError(
+                    f"race on {memory.describe(byte - memory.origin)}.\nIt is {VERBS[earlier]} by {event}\n"
+                    f"and {VERBS[kind]} by {self.event()}\nMissing between them: {missing}."
+                )
+
+    def load(
+        self, memory: Memory, offsets: np.ndarray, width: int, mask: Any = True, by: Stamp | None = None
+    ) -> np.ndarray:
+        taking, chosen = self._access(memory, offsets, width, mask, "read", by)
+        if memory.written is not None and not (known := memory.gather(memory.written, chosen, width)).all():
+            self.grid.note_uninitialised(memory.describe(int(chosen[known.all(axis=1).argmin()])), self.event())
+        if len(chosen) == offsets.size:
+            return memory.gather(memory.data, chosen, width).reshape(*offsets.shape, width)
+        data = np.zeros((*offsets.shape, width), np.uint8)
+        data[taking] = memory.gather(memory.data, chosen, width)
+        return data
+
+    def store(
+        self, memory: Memory, offsets: np.ndarray, data: np.ndarray, mask: Any = True, by: Stamp | None = None
+    ) -> None:
+        taking, chosen = self._access(memory, offsets, data.shape[-1], mask, "write", by)
+        self.grid.write(self, memory, chosen, data[taking])
+
+    def add(self, memory: Memory, offsets: np.ndarray, values: np.ndarray, mask: Any) -> None:
+        taking, chosen = self._access(memory, offsets, values.itemsize, mask, "atomic", None)
+        places, which = np.unique(chosen, return_inverse=True)
+        sums = memory.gather(memory.data, places, values.itemsize).view(values.dtype)
+        np.add.at(sums[:, 0], which, values[taking])
+        self.grid.write(self, memory, places, sums.view(np.uint8))
