@@ -1,0 +1,75 @@
+"""The public products. They run on the tensors' GPU and current stream, or on the simulator inside `wl.simulate`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import torch
+
+from warploom.ops import operators
+from warploom.quant import Fp8Weight, Int4Weight
+from warploom.runtime.modes import precompile
+
+Tensor = torch.Tensor
+Weight = Tensor | Int4Weight | Fp8Weight
+
+
+def matmul(a: Tensor, b: Tensor, *, out: Tensor | None = None, out_dtype: torch.dtype | None = None) -> Tensor:
+    """`a @ b` in fp16 or bf16, summed in fp32, with `torch.matmul`'s shapes and any strides."""
+    return operators.MATMUL((a, b), out, out_dtype)
+
+
+def linear(
+    x: Tensor,
+    weight: Weight,
+    bias: Tensor | None = None,
+    *,
+    activation: str | None = None,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`activation(x @ weight.T + bias)`, rounded once. With an `Fp8Weight`, `x` is first quantised per 1x128."""
+    if isinstance(bias, Tensor):
+        bias = bias.contiguous()
+    if isinstance(weight, Int4Weight):
+        tensors = (x, weight.words, weight.scales, weight.columns, bias)
+        return operators.INT4_LINEAR(tensors, out, *weight.shape, activation, out_dtype)
+    if isinstance(weight, Fp8Weight):
+        return operators.FP8_WEIGHT_LINEAR((x, weight.values, weight.scales, bias), out, activation, out_dtype)
+    return operators.LINEAR((x, weight, bias), out, activation, out_dtype)
+
+
+def fp8_linear(
+    x: Tensor,
+    x_scale: Tensor,
+    w: Tensor,
+    w_scale: Tensor,
+    *,
+    out: Tensor | None = None,
+    out_dtype: torch.dtype = torch.bfloat16,
+) -> Tensor:
+    """`x @ w.T` for e4m3 operands with fp32 scales, per 1x128 of `x` and per 128x128 of `w`. `out` keeps its own dtype."""
+    return operators.FP8_LINEAR((x, x_scale, w, w_scale), out, out_dtype if out is None else None)
+
+
+def warm_up(
+    layers: Iterable[tuple[Weight, Tensor | None]],
+    dtype: torch.dtype,
+    out_dtype: torch.dtype | None = None,
+    max_rows: int = 16384,
+) -> None:
+    """Compiles, in parallel, the kernels that these (weight, bias) pairs need for any M up to `max_rows`."""
+
+    def kind(weight: Weight, bias: Tensor | None) -> tuple[object, ...]:
+        parts = [weight, bias] if isinstance(weight, Tensor) else [*vars(weight).values(), bias]
+        return tuple((part.shape, part.dtype, part.device) if isinstance(part, Tensor) else part for part in parts)
+
+    # Tiles are multiples of 8 rows, so beyond the smallest M a choice changes only just past such a multiple.
+    counts = [*range(1, 17), *(m + step for m in range(16, max_rows, 8) for step in (1, 8))]
+    with precompile(), torch.no_grad():
+        for weight, bias in {kind(*layer): layer for layer in layers}.values():
+            n, k = weight.shape
+            x = torch.empty(max(counts), k, dtype=dtype, device=weight.device)
+            out = x.new_empty((len(x), n), dtype=out_dtype or dtype)
+            for m in counts:
+                linear(x[:m], weight, bias, out=out[:m])

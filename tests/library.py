@@ -1,0 +1,24 @@
+"""What every library kernel must be like, and how its results are judged."""
+
+import torch
+
+from warploom.codegen.toolchain import disassemble
+
+MATRIX_INSTRUCTIONS = ("HMMA", "QMMA", "HGMMA", "QGMMA", "UTCHMMA", "UTCQMMA", "v_mfma")
+
+# The relative error that rounding a result to its type explains.
+ROUNDING = {torch.float16: 3e-4, torch.bfloat16: 2.4e-3, torch.float32: 1e-5}
+
+
+def assert_sound(built, instruction=None):
+    """Its machine code holds the intended matrix instruction (by default, any) and spills nothing."""
+    listing = disassemble(built.build(), built.target)
+    assert any(name in listing for name in ([instruction] if instruction else MATRIX_INSTRUCTIONS))
+    assert built.spill_bytes == 0
+
+
+def assert_matches(out, expected):
+    """`expected` is an fp64 product of the same operands."""
+    assert out.shape == expected.shape
+    error = (out.double() - expected).norm()
+    assert error <= ROUNDING[out.dtype] * expected.norm(), f"relative error {error / expected.norm():.2e}"
