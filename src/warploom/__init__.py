@@ -1,6 +1,6 @@
 """A tile language, compiler, simulator and GEMM library for GPU tensor cores."""
 
-from warploom import layout, pipeline
+from warploom import layout, nn, pipeline
 from warploom.dtypes import (
     bfloat16,
     boolean,
@@ -23,10 +23,20 @@ from warploom.dtypes import (
     uint64,
     void_p,
 )
-from warploom.errors import CompileError, DeadlockError, Error, MemoryAccessError, RaceError, SimulationError
+from warploom.errors import (
+    CheckpointError,
+    CompileError,
+    DeadlockError,
+    Error,
+    MemoryAccessError,
+    RaceError,
+    SimulationError,
+)
 from warploom.lang.builtins import Class
 from warploom.lang.values import RegisterTensor, cdiv
 from warploom.lang.views import GlobalTensor, SharedTensor
-from warploom.quant import Fp8Weight, Int4Weight, load_weight, quantize
+from warploom.nn import convert_model, from_pretrained, parallelize_model, quantize_model, warm_up
+from warploom.ops import fp8_linear, linear, matmul
+from warploom.quant import Fp8Weight, Int4Weight, load_weight, quantize, save_weight
 from warploom.runtime.modes import dependent_launch, simulate
 from warploom.runtime.script import Script, autotune

@@ -8,9 +8,7 @@ import math
 import torch
 
 from warploom.errors import ArgumentError
-from warploom.ops import checks
-from warploom.ops.hopper import hopper_product
-from warploom.ops.portable import portable_product
+from warploom.ops import checks, hopper, portable
 from warploom.targets import Target
 
 Tensor = torch.Tensor
@@ -106,6 +104,6 @@ def _dispatch(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, activation
     (outer, batches, m, n), k = out.shape, a.shape[-1]
     large = k > 0 and (batches == 1 or (min(m, n) >= 128 and k >= 128))
     if large and outer == 1 and _loadable(a) and _loadable(b) and target.has("wgmma"):
-        hopper_product(a[0], b[0], bias, out[0], activation, target)
+        hopper.hopper_product(a[0], b[0], bias, out[0], activation, target)
     else:
-        portable_product(a, b, bias, out, activation, target)
+        portable.portable_product(a, b, bias, out, activation, target)

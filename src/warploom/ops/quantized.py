@@ -8,9 +8,7 @@ from collections.abc import Iterator
 import torch
 
 from warploom.lang.values import cdiv
-from warploom.ops import checks, dense
-from warploom.ops.fp8 import fp8_product, quantize_activations
-from warploom.ops.int4 import int4_product
+from warploom.ops import checks, dense, fp8, int4
 
 Tensor = torch.Tensor
 BLOCK = 128
@@ -43,7 +41,7 @@ def int4_linear(
     checks.check_layer(x, (n, k), bias, activation)
     result = checks.output(out, (*x.shape[:-1], n), out_dtype, x)
     for rows, results in _matrices(x, result):
-        int4_product(rows, words, scales, columns, bias, results, activation)
+        int4.int4_product(rows, words, scales, columns, bias, results, activation)
     if k == 0:
         _sum_of_nothing(result, bias, activation)
     return result
@@ -58,7 +56,7 @@ def fp8_weight_linear(
     checks.check_layer(x, values.shape, bias, activation)
     result = checks.output(out, (*x.shape[:-1], len(values)), out_dtype, x)
     for rows, results in _matrices(x, result):
-        fp8_product(*quantize_activations(rows), values, scales, bias, results, activation)
+        fp8.fp8_product(*fp8.quantize_activations(rows), values, scales, bias, results, activation)
     if x.shape[-1] == 0:
         _sum_of_nothing(result, bias, activation)
     return result
@@ -77,7 +75,7 @@ def fp8_linear(
         checks.check_shape(name, scale, (*rows, cdiv(k, BLOCK)))
     result = checks.output(out, (*x.shape[:-1], n), out_dtype, x)
     for values, scales, results in _matrices(x, x_scale, result):
-        fp8_product(values, scales, w, w_scale, None, results, None)
+        fp8.fp8_product(values, scales, w, w_scale, None, results, None)
     if k == 0:
         _sum_of_nothing(result, None, None)
     return result
