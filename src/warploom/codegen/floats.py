@@ -92,6 +92,20 @@ def narrow_pair(c: Writer, dtype: DataType) -> str | None:
     return None
 
 
+def widen_pair(c: Writer, source: DataType, dtype: DataType) -> str | None:
+    """The function from two 8-bit floats side by side to two float16 ones, if that beats converting each."""
+    if (source, dtype) != (t.float8_e4m3fn, t.float16):
+        return None
+    # Placed in a half's fields, the bits read as the value over 256. Only a NaN carries into the exponent's top bit.
+    return c.define(
+        f"from_{source}x2",
+        "DEVICE u32 $name(u16 x) {\n"
+        "  u32 bytes = (x | u32(x) << 8) & 0x00ff00ff, sizes = bytes << 7 & 0x3f803f80;\n"
+        "  u32 halves = bytes << 8 & 0x80008000 | sizes | sizes + 0x00800080 & 0x40004000;\n"
+        f"  return {pair_operation(c, op.MUL, dtype)}(halves, 0x5c005c00);\n}}",
+    )
+
+
 def join_halves(c: Writer) -> str:
     if c.target.vendor == "amd":
         return c.define("join", "DEVICE u32 $name(u16 low, u16 high) { return low | u32(high) << 16; }")

@@ -177,6 +177,9 @@ class Writer:
             if function := floats.pair_operation(self, operator, dtype):
                 pairs = zip(calls[0].arguments, calls[1].arguments, strict=True)
                 return f"{function}({', '.join(self.word(pair) for pair in pairs)})"
+            sources = [call.arguments[0] for call in calls]
+            if operator is op.CAST and (function := floats.widen_pair(self, sources[0].dtype, dtype)):
+                return f"{function}({self.word(sources)})"
             if operator is op.CAST and (function := floats.narrow_pair(self, dtype)):
                 return f"{function}({', '.join(self(cast(call.arguments[0], t.float32)) for call in calls)})"
         half, bits = len(parts) // 2, len(parts) // 2 * dtype.bits
@@ -288,10 +291,8 @@ class Writer:
             symbol, precedence = ("&&", 14) if operator is op.AND else ("||", 15)
             return f"{self.within(a, 14)} {symbol} {self.within(b, 14)}", precedence
         match value:
-            case Apply(op.OR, (Apply(op.AND, (bits, Const() as mask)), Const() as ones), t.uint32) if (
-                self.target.vendor == "nvidia"
-            ):
-                # ptxas would make two instructions of an expression with two immediates.
+            case Apply(op.OR, (Apply(op.AND, (bits, mask)), ones), t.uint32) if self.target.vendor == "nvidia":
+                # ptxas would make two instructions of it if both turn out to be immediates.
                 lop3 = "lop3.b32 $result, $bits, $mask, $ones, 0xea;"
                 return self.ptx("and_or", lop3, returns=dtype, pure=True, bits=bits, mask=mask, ones=ones), PRIMARY
             case Apply(op.SHR, (_, Const(0))):

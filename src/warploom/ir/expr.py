@@ -403,7 +403,7 @@ def _quotient(value: Expr, divisor: int) -> Expr:
     if factored := _factor(rest, divisor):
         return whole + factored[1] // (divisor // factored[0])
     if (nested := _by_constant(rest, op.FLOOR_DIV)) and nested[1] * divisor <= value.dtype.limits[1]:
-        return whole + nested[0] // (nested[1] * divisor)
+        return whole + _plain(op.FLOOR_DIV, nested[0], nested[1] * divisor)  # simplifying could split it again
     return whole + _plain(op.FLOOR_DIV, rest, divisor)
 
 
