@@ -33,7 +33,7 @@ Rule = Callable[[RegisterLayout], RegisterLayout | None]
 def _links(op: TileOp) -> Iterator[tuple[Tile, Tile, Rule]]:
     """Triples (known, unknown, how the first's layout gives the second's)."""
     match op:
-        case tiles.Compute(target):
+        case tiles.Compute(target) | tiles.GatherTile(target):
             for tile in op.tiles():
                 yield target, tile, partial(RegisterLayout.collapse, shape=tile.shape)
                 if tile.shape == target.shape:

@@ -52,6 +52,7 @@ LOWERINGS: dict[type, Callable[[Lowering, Any], None]] = {
     tiles.Item: registers.item,
     tiles.PrintTile: registers.print_tile,
     tiles.LoadTile: _load,
+    tiles.GatherTile: lambda b, op: transfers.gather(b, op.window, [*map(b.held, op.indices)], b.held(op.target)),
     tiles.StoreTile: _store,
     tiles.CopyTile: lambda b, op: transfers.copy(b, op.target, op.source, op.evict),
     tiles.BulkCopy: bulk.bulk_copy,

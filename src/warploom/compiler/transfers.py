@@ -101,6 +101,12 @@ def load(b: Lowering, window: Window, layout: RegisterLayout, into: Held | None 
     return held
 
 
+def gather(b: Lowering, window: Window, indices: Sequence[Held], into: Held) -> None:
+    i = index(into.registers.size)
+    position = [convert(b, held, into.layout).registers[i] for held in indices]
+    b.emit(Load(_vector(into, i, 1), _address(window, position), window.contains(position), count=into.registers.size))
+
+
 def store(b: Lowering, window: Window, held: Held, barrier: BarrierRef | None = None) -> None:
     copies = any(digit.axis == NO_AXIS for digit in held.layout.threads)
     if b.target.has("stmatrix") and not copies and (form := _matrix_form(b, window, held.layout)):

@@ -117,6 +117,14 @@ class LoadTile(Producer):
 
 
 @dataclass(eq=False)
+class GatherTile(Producer):
+    """Loads each element from its own position in the window. `indices` has a tile like the target for each axis."""
+
+    window: Window
+    indices: tuple[Tile, ...]
+
+
+@dataclass(eq=False)
 class StoreTile(TileOp):
     window: Window
     source: Tile

@@ -73,6 +73,14 @@ class Builtins(TileArithmetic):
         return builder().group.size
 
     @property
+    def shared_bytes_left(self) -> int:
+        """What the target's shared memory has beyond the tiles and barriers now allocated, each rounded up to 1 KiB."""
+        events = builder().kernel.shared_events
+        live = {memory for event, memory in events if event == "allocate" and memory.alias_of is None}
+        live -= {memory for event, memory in events if event == "free"}
+        return self.target.shared_bytes - builtins.sum(-(-memory.layout.nbytes // 1024) * 1024 for memory in live)
+
+    @property
     def block_rank_in_cluster(self) -> Any:
         return self.cluster.blockRank
 
@@ -285,6 +293,16 @@ class Builtins(TileArithmetic):
         """Reads a tile, with 0 outside the view."""
         sizes = constant_shape(out.shape if shape is None and out is not None else shape)
         return deliver(load(expect(src, GlobalTensor, "src").window(offsets, sizes, dims)), out)
+
+    def gather(self, src: GlobalTensor, indices: Sequence[RegisterTensor]) -> RegisterTensor:
+        """Reads `src[indices]`, with 0 outside the view. There is an int32 tile for each axis, and they broadcast."""
+        rank = len(expect(src, GlobalTensor, "src").shape)
+        if len(indices) != rank or any(expect(at, RegisterTensor, "indices").dtype is not t.int32 for at in indices):
+            raise CompileError(f"the view has {rank} axes, so it needs {rank} int32 tiles, not {list(indices)}")
+        tile = RegisterTensor(src.dtype, sum(indices[1:], indices[0]).shape)
+        positions = tuple(at.broadcast_to(*tile.shape).expr for at in indices)
+        emit(tiles.GatherTile, tile.expr, src.window([0] * rank, [1] * rank), positions)
+        return tile
 
     def store_global(
         self, dst: GlobalTensor, src: RegisterTensor, *, offsets: Sequence[Any], dims: Sequence[int] | None = None
