@@ -16,6 +16,7 @@ class Target:
     shared_bytes: int  # the most that one block may use
     sms: int  # multiprocessors of the usual card; a real or simulated device may have another count
     features: frozenset[str]
+    chiplets: int = 1  # each has an L2 of its own
 
     def has(self, feature: str) -> bool:
         return feature in self.features
@@ -39,8 +40,8 @@ TARGETS = {
         Target("sm_100a", "nvidia", 32, 227 << 10, 148, _BULK | {"tcgen05", "setmaxnreg"}),
         Target("sm_120", "nvidia", 32, 99 << 10, 170, _BULK),
         Target("gfx90a", "amd", 64, 64 << 10, 104, _CDNA),
-        Target("gfx942", "amd", 64, 64 << 10, 304, _CDNA | {"fp8_fnuz"}),
-        Target("gfx950", "amd", 64, 160 << 10, 256, _CDNA | {"fp8"}),
+        Target("gfx942", "amd", 64, 64 << 10, 304, _CDNA | {"fp8_fnuz"}, 8),
+        Target("gfx950", "amd", 64, 160 << 10, 256, _CDNA | {"fp8"}, 8),
     )
 }
 MAIN_TARGETS = ("sm_80", "sm_90a", "sm_100a", "gfx942")

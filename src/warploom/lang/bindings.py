@@ -42,6 +42,14 @@ class ScalarCell(Cell):
         builder().emit(Assign(self.var, coerce(scalar(value), self.var.dtype)))
 
 
+def zero_at_entry(name: str) -> ScalarCell:
+    """An int32 variable that, like a barrier, starts at kernel entry even if it is declared inside a loop."""
+    with builder().into([]) as declaration:
+        cell = ScalarCell(name, 0)
+    builder().kernel.body[:0] = declaration
+    return cell
+
+
 class TileCell(Cell):
     def __init__(self, name: str, tile: RegisterTensor) -> None:
         self.tile = tile if tile.references <= 1 and not tile.rebindable else named(name, tile.copy())

@@ -72,6 +72,12 @@ class GlobalTensor:
         return tuple(size.value if isinstance(size, Const) else Scalar(size) for size in sizes)
 
     @property
+    def contiguous_axis(self) -> int | None:
+        """The last axis whose stride is known to be 1."""
+        unit = (dim for dim, axis in enumerate(self.axes) if self.memory.strides[axis] == Const(1, int64))
+        return max(unit, default=None)
+
+    @property
     def aligned(self) -> bool:
         """Whether it is known that one axis is contiguous and every row starts on 16 bytes, as TMA requires."""
         others = [stride for stride in self.memory.strides if stride != Const(1, int64)]

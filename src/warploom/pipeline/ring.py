@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from warploom.dtypes import DataType, int32
+from warploom.dtypes import DataType
+from warploom.lang.bindings import zero_at_entry
 from warploom.lang.builtins import Class
 from warploom.lang.views import SharedTensor
 from warploom.layout import SharedLayout
@@ -16,8 +17,8 @@ class Cursor(Class):
 
     def __init__(self, stages: int) -> None:
         self.stages = stages
-        self.stage: int32 = 0
-        self.phase: int32 = 0
+        self.stage: Any = zero_at_entry("stage")
+        self.phase: Any = zero_at_entry("phase")
 
     def advance(self) -> None:
         self.stage += 1

@@ -13,3 +13,9 @@ def banded_tile(index: Any, rows: Any, columns: Any, band: int) -> tuple[Any, An
     height = max(min(band, rows - number * band), 1)
     column = within // height
     return number * band + within % height, column if number % 2 == 0 else columns - 1 - column
+
+
+def chiplet_order(block: Any, blocks: Any, chiplets: int) -> Any:
+    """Renumbers blocks so that neighbours share an L2: the hardware deals them to its chiplets in turn."""
+    chiplet = block % chiplets
+    return chiplet * (blocks // chiplets) + min(chiplet, blocks % chiplets) + block // chiplets
