@@ -6,6 +6,7 @@ import ml_dtypes
 import numpy as np
 
 from warploom import dtypes as t
+from warploom.codegen.dialects import TYPES, math_function
 from warploom.dtypes import DataType
 from warploom.ir import operators as op
 from warploom.ir.operators import Operator
@@ -104,6 +105,14 @@ def widen_pair(c: Writer, source: DataType, dtype: DataType) -> str | None:
         "  u32 halves = bytes << 8 & 0x80008000 | sizes | sizes + 0x00800080 & 0x40004000;\n"
         f"  return {pair_operation(c, op.MUL, dtype)}(halves, 0x5c005c00);\n}}",
     )
+
+
+def floor_division(c: Writer, operator: Operator, dtype: DataType) -> str:
+    """Python's `//` or `%`. Both start from the exact remainder, since `a / b` may round up to a whole number."""
+    kind, fmod, rint = TYPES[dtype], *(math_function(c.target, name, dtype) for name in ("fmod", "rint"))
+    result = "crosses ? r + b : r" if operator is op.MOD else f"b == 0 ? a / b : {rint}((a - r) / b) - crosses"
+    body = f"{kind} r = {fmod}(a, b);\n  bool crosses = r != 0 && (r < 0) != (b < 0);\n  return {result};"
+    return c.define(f"{dtype}_{operator.name}", f"DEVICE {kind} $name({kind} a, {kind} b) {{\n  {body}\n}}")
 
 
 def join_halves(c: Writer) -> str:

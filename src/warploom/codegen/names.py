@@ -17,7 +17,7 @@ _OURS = """u8 u16 u32 u64 i8 i16 i64 u32x2 u32x4 TensorMap Bits bit_cast pack un
 block_y block_z cluster_rank threadIdx blockIdx blockDim gridDim warpSize printf memcpy"""
 _MATH = [
     name + suffix
-    for name in ("fmin", "fmax", "fabs", "fma", "exp", "exp2", "log", "sqrt", "floor", "rint")
+    for name in ("fmin", "fmax", "fabs", "fma", "fmod", "exp", "exp2", "log", "sqrt", "floor", "rint")
     for suffix in ("", "f")
 ]
 RESERVED = frozenset([*_KEYWORDS.split(), *_OURS.split(), *_MATH])

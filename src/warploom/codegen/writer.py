@@ -156,7 +156,7 @@ class Writer:
 
     def _narrowed(self, text: str, dtype: DataType, is_bits: bool = False) -> str:
         if dtype.bits == 4:
-            return f"{TYPES[dtype]}({TYPES[dtype]}(({text}) << 4) >> 4)"
+            return f"{TYPES[dtype]}({TYPES[dtype]}(u8({text}) << 4) >> 4)"
         return f"bool(u8({text}))" if dtype is t.boolean and is_bits else f"{TYPES[dtype]}({text})"
 
     def word(self, parts: Sequence[Expr]) -> str:
@@ -186,7 +186,7 @@ class Writer:
         low, high = (self.word(side) if half > 1 else self(side[0]) for side in (parts[:half], parts[half:]))
         if bits == 16:
             return f"{floats.join_halves(self)}({low}, {high})"
-        return f"(({low}) & {(1 << bits) - 1:#x} | (({high}) & {(1 << bits) - 1:#x}) << {bits})"
+        return f"((u32({low}) & {(1 << bits) - 1:#x}) | (u32({high}) & {(1 << bits) - 1:#x}) << {bits})"
 
     # ---- Expressions
 
@@ -305,10 +305,8 @@ class Writer:
             return self.ptx("reciprocal", "rcp.approx.f32 $result, $x;", returns=dtype, pure=True, x=a), PRIMARY
         if operator is op.RECIPROCAL:
             return self.expression(apply(op.DIV, 1, a))
-        if dtype.is_float and operator is op.FLOOR_DIV:
-            return self.expression(apply(op.FLOOR, apply(op.DIV, a, b)))
-        if dtype.is_float and operator is op.MOD:
-            return self.expression(a - a // b * b)
+        if dtype.is_float and operator in (op.FLOOR_DIV, op.MOD):
+            return f"{floats.floor_division(self, operator, dtype)}({self(a)}, {self(b)})", PRIMARY
         if dtype.is_float:
             return (
                 f"{dialects.math_function(self.target, operator.name, dtype)}({', '.join(map(self, value.arguments))})",

@@ -67,7 +67,7 @@ def convert(value: Any, dtype: DataType) -> Any:
     if value.dtype != dtype.numpy:
         if dtype.is_float and dtype.bits == 8:
             value = value.astype(np.float32).clip(*dtype.limits)
-        elif value.dtype.kind == "V":  # the narrow floats convert to one another only through a wider one
+        elif value.dtype.kind == "V" or (dtype.is_float and dtype.bits == 16):  # narrow floats go by way of fp32
             value = value.astype(float32.numpy)
         value = value.astype(dtype.numpy)
     if dtype.bits == 4:

@@ -49,9 +49,9 @@ class Interpreter(Evaluator):
                 if isinstance(self.value(expression), Call | ThreadGroup | Range):
                     raise CompileError("this call has no effect by itself: it belongs in a `for` or `with` statement")
             case ast.Assign(targets, expression):
-                value = self.assigned_value(expression)
-                for target in targets:
-                    self.bind(target, value)
+                value = self.assigned_value(expression, unpacked=isinstance(targets[0], ast.Tuple))
+                for position, target in enumerate(targets):
+                    self.bind(target, value.copy() if position and isinstance(value, RegisterTensor) else value)
             case ast.AnnAssign(target, annotation, expression) if expression is not None:
                 self.declare(target, annotation, self.assigned_value(expression))
             case ast.AugAssign(target, kind, expression):
@@ -90,7 +90,10 @@ class Interpreter(Evaluator):
 
     # ---- Assignment
 
-    def assigned_value(self, node: ast.expr) -> Any:
+    def assigned_value(self, node: ast.expr, unpacked: bool = False) -> Any:
+        """Giving a tile a second name copies it."""
+        if unpacked and isinstance(node, ast.Tuple) and not any(isinstance(item, ast.Starred) for item in node.elts):
+            return tuple(self.assigned_value(item) for item in node.elts)
         value = self.value(node)
         return value.copy() if isinstance(node, ast.Name) and isinstance(value, RegisterTensor) else detached(value)
 

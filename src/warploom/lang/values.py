@@ -71,7 +71,7 @@ class Value:
         return operate(op.NEG, self)
 
     def __pos__(self) -> Any:
-        return self
+        return self.to(self.dtype)
 
     def __invert__(self) -> Any:
         return operate(op.NOT, self)
@@ -153,6 +153,9 @@ class RegisterTensor(Value):
         shape = tuple(constant_int(size, "a tile's size", 1) for size in shape)
         if math.prod(shape) != math.prod(self.shape):
             raise CompileError(f"cannot reshape {self!r} to {list(shape)}")
+        return self.copy() if shape == self.shape else self._reshaped(shape)
+
+    def _reshaped(self, shape: tuple[int, ...]) -> RegisterTensor:
         return self if shape == self.shape else self._derive(tiles.Reshape, shape)
 
     def unsqueeze(self, dim: int) -> RegisterTensor:
@@ -190,13 +193,13 @@ class RegisterTensor(Value):
         part = RegisterTensor(self.dtype, box) if box != self.shape else self.copy()
         if box != self.shape:
             self._for_offsets(offsets, box, lambda at: emit(tiles.Slice, part.expr, self.expr, at))
-        return part.reshape(*shape) if shape else part.item()
+        return part._reshaped(shape) if shape else part.item()
 
     def __setitem__(self, key: Any, value: Any) -> None:
         offsets, box, shape = self._select(key)
         part = RegisterTensor(self.dtype, shape)
         part.assign(value)
-        part = part.reshape(*box)
+        part = part._reshaped(box)
         self._for_offsets(offsets, box, lambda at: emit(tiles.Insert, self.expr, part.expr, at))
 
     def _select(self, key: Any) -> tuple[list[Expr], tuple[int, ...], tuple[int, ...]]:
@@ -350,7 +353,7 @@ def operate(operator: Operator, *values: Any) -> Any:
         dtype = t.int32
     operands = [to_expr(value, dtype) for value in values]
     if operator in (op.ROUND, op.FLOOR) and not dtype.is_float:
-        return values[0]
+        return +values[0]
     return elementwise(lambda *_: apply(operator, *operands), *values)
 
 
@@ -364,4 +367,6 @@ def cdiv(a: Any, b: Any) -> Any:
     """`a / b` rounded up, for constants and run-time values alike."""
     if isinstance(a, Scalar) and (isinstance(b, int | Scalar) and to_expr(b).bounds[0] > 0):
         return (a - 1) // b + 1 if a.expr.bounds[0] > 0 else (a + (b - 1)) // b
+    if isinstance(a, Value) or isinstance(b, Value):  # an unsigned value cannot be negated
+        return a // b + (a % b != 0)
     return -(-a // b)
