@@ -1,0 +1,388 @@
+"""Seeded random tile programs, as source that runs both as a kernel and under NumPy.
+
+Every result is defined to the bit: operands are bounded wherever a signed sum could overflow or a float could miss an
+integer's range, and whatever is summed or multiplied in fp32 is first made a small integer.
+"""
+
+import linecache
+import math
+import random
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from numpy_script import NumpyScript
+
+import warploom as wl
+from warploom.dtypes import BY_NAME, DataType
+from warploom.layout.register import NO_AXIS, Digit, RegisterLayout
+
+FLOATS = [wl.float16, wl.bfloat16, wl.float32, wl.float32, wl.float64]
+INTEGERS = [wl.int8, wl.uint8, wl.int16, wl.uint16, wl.int32, wl.int32, wl.uint32, wl.int64, wl.uint64]
+STORAGE_ONLY = [wl.float8_e4m3fn, wl.float8_e5m2, wl.float8_e4m3fnuz, wl.float8_e5m2fnuz, wl.int4, wl.uint4]
+SIDES = [1, 2, 3, 4, 5, 8, 8, 12, 16, 16, 24, 32, 32, 40, 64, 64, 96, 128, 200]
+THREADS_AT_LEAST, WORDS_AT_MOST = 32, 48  # keeps compile times short
+
+
+def prime_factors(number: int) -> list[int]:
+    factor = next((factor for factor in range(2, number + 1) if number % factor == 0), None)
+    return [] if factor is None else [factor, *prime_factors(number // factor)]
+
+
+def random_layout(seed: int, shape, threads: int) -> RegisterLayout:
+    """Deals the prime factors of the sides out among threads and registers. Threads left over hold copies."""
+    rng, across, within = random.Random(seed), [], []
+    for axis, side in enumerate(shape):
+        stride, factors = 1, prime_factors(side)
+        for size in rng.sample(factors, len(factors)):
+            spread = threads % size == 0 and rng.random() < 0.8
+            (across if spread else within).append(Digit(axis, size, stride))
+            threads, stride = threads // size if spread else threads, stride * size
+    across += [Digit(NO_AXIS, size, 0) for size in prime_factors(threads)]
+    return RegisterLayout(tuple(shape), *(tuple(rng.sample(side, len(side))) for side in (across, within)))
+
+
+@dataclass(frozen=True)
+class Tile:
+    name: str
+    dtype: DataType
+    shape: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class Program:
+    """Each method that takes a tile writes one or a few statements that use it."""
+
+    def __init__(self, seed: int):
+        self.seed, self.rng, self.data = seed, random.Random(seed), np.random.default_rng(seed)
+        self.blocks, warps = self.rng.choice([1, 1, 2]), self.rng.choice([1, 1, 2, 2, 3, 4])
+        self.scalars = {"p": self.rng.randint(0, 3), "q": self.rng.randint(-3, 9)}
+        self.memories: dict[str, tuple[DataType, np.ndarray]] = {}
+        self.indices = ["p", "q", "self.blockIdx.x"]
+        self.lines = [f"        self.attrs.blocks, self.attrs.warps = {self.blocks}, {warps}"]
+        self.tiles: list[Tile] = []
+        self.depth = 0
+        self.load(self.shape(), self.dtype())
+        self.statements(self.rng.randint(4, 10))
+        for x in self.tiles[-5:]:
+            self.store(x)
+        parameters = [f"{name}: int32" for name in self.scalars]
+        parameters += [f"{name}: ~{dtype}" for name, (dtype, _) in self.memories.items()]
+        heading = ["class Random(Base):", f"    def __call__(self, {', '.join(parameters)}):"]
+        self.source = "".join(f"{line}\n" for line in heading + self.lines)
+
+    # ---- Running. Both give the contents of every tensor afterwards.
+
+    def _class(self, base: type) -> type:
+        file = f"<program {self.seed}>"
+        linecache.cache[file] = (len(self.source), None, self.source.splitlines(keepends=True), file)
+        names = {**BY_NAME, "Base": base, "layout": partial(random_layout)}  # a partial runs as plain Python
+        exec(compile(self.source, file, "exec"), names)
+        return names["Random"]
+
+    def expected(self) -> list[np.ndarray]:
+        arrays = [array.copy() for _, array in self.memories.values()]
+        with np.errstate(all="ignore"):
+            for block in range(self.blocks):
+                self._class(NumpyScript)(block)(*self.scalars.values(), *arrays)
+        return arrays
+
+    def kernel(self, device: str) -> tuple[wl.Script, list]:
+        tensors = [
+            torch.tensor(array.view(np.uint8), device=device).view(
+                getattr(torch, dtype.name.replace("boolean", "bool"))
+            )
+            for dtype, array in self.memories.values()
+        ]
+        return self._class(wl.Script)(), [*self.scalars.values(), *tensors]
+
+    def run(self, device: str) -> list[np.ndarray]:
+        kernel, arguments = self.kernel(device)
+        kernel(*arguments)
+        pairs = zip(arguments[len(self.scalars) :], self.memories.values())
+        return [tensor.view(torch.uint8).cpu().numpy().view(dtype.numpy) for tensor, (dtype, _) in pairs]
+
+    def compare(self, found: list[np.ndarray], expected: list[np.ndarray]) -> None:
+        for (name, (dtype, _)), *sides in zip(self.memories.items(), found, expected):
+            with np.errstate(invalid="ignore"):
+                a, b = (side.astype(np.float64) if dtype.is_float else side for side in sides)
+            np.testing.assert_array_equal(a, b, err_msg=f"in `{name}`, with {self.scalars}")
+
+    # ---- Choices
+
+    def shape(self) -> tuple[int, ...]:
+        while not self.is_small(shape := tuple(self.rng.choices(SIDES, k=self.rng.choice([1, 2, 2, 2, 3])))):
+            pass
+        return shape
+
+    def is_small(self, shape) -> bool:
+        return math.prod(shape) // math.gcd(math.prod(shape), THREADS_AT_LEAST) <= WORDS_AT_MOST
+
+    def dtype(self) -> DataType:
+        return self.rng.choice(self.rng.choice([FLOATS, INTEGERS]))
+
+    def number(self, value: int) -> str:
+        """That number, as a constant or as a run-time value."""
+        return self.rng.choice([f"{value}", f"{value}", f"(q + {value - self.scalars['q']})"])
+
+    def index(self, count: int) -> str:
+        """Some value below `count`."""
+        varying = f"({self.rng.choice(self.indices)} * {self.rng.randint(1, 5)} + 1) % {count}"
+        return self.rng.choice([str(self.rng.randrange(count)), varying])
+
+    def condition(self) -> str:
+        a, b = self.rng.sample(self.indices, 2)
+        return self.rng.choice([f"{a} % 2 == 0", f"{a} < {b}", f"{a} > 0 and {b} != 1", f"not {a} // 2 or {b} > 2"])
+
+    def operand(self, shape, dtype: DataType) -> str:
+        """A value of this type that broadcasts to this shape."""
+        fitting = [x for x in self.tiles if all(a in (1, b) for a, b in zip(x.shape[::-1], shape[::-1]))]
+        fitting, luck = [x for x in fitting if len(x.shape) <= len(shape)], self.rng.random()
+        if luck < 0.2:
+            return f"self.cast({self.rng.choice([*self.indices, 0, 1, 3, -2, 100])}, {dtype})"
+        if luck < 0.7 and fitting:
+            return self.converted(self.rng.choice(fitting), dtype)
+        sides = [self.rng.choice([side, side, 1]) for side in shape][self.rng.randrange(len(shape)) :]
+        return self.converted(self.load(sides, self.dtype()), dtype)
+
+    def converted(self, x: Tile, dtype: DataType) -> str:
+        if x.dtype is dtype:
+            return x.name
+        if x.dtype.is_float and dtype.kind in ("int", "uint"):
+            return f"self.cast(self.clip({x}, {max(dtype.limits[0], -100)}, {min(dtype.limits[1], 100)}), {dtype})"
+        return f"self.cast({x}, {dtype})"
+
+    def small(self, x, dtype: DataType) -> str:
+        """Integers so small that their sums and products are exact."""
+        return f"self.round(self.clip({x}, -8, 8))" if dtype.is_float else f"({x} % 17 - 8)"
+
+    def box(self, shape) -> tuple[str, tuple[int, ...]]:
+        """An index of slices and numbers, and the shape that it selects."""
+        items, sizes = [], []
+        for axis, side in enumerate(shape):
+            size = self.rng.choice(
+                [side, side // self.rng.choice([1, *prime_factors(side)]), self.rng.randint(1, side)]
+            )
+            if size == 1 and (sizes or axis < len(shape) - 1):
+                items.append(self.index(side) if side <= 4 else str(self.rng.randrange(side)))
+                continue
+            aligned = side // size <= 4 and self.rng.random() < 0.5
+            start = f"({self.index(side // size)}) * {size}" if aligned else self.rng.randint(0, side - size)
+            items.append(f"{start} : {start} + {size}")
+            sizes.append(size)
+        return (", ".join(items), tuple(sizes)) if self.is_small(sizes) else (":", tuple(shape))
+
+    # ---- Writing
+
+    def line(self, text: str) -> None:
+        self.lines.append("    " * (2 + self.depth) + text)
+
+    def define(self, text: str, dtype: DataType, shape) -> Tile:
+        self.tiles.append(Tile(f"x{len(self.lines)}", dtype, tuple(shape)))
+        self.line(f"{self.tiles[-1]} = {text}")
+        return self.tiles[-1]
+
+    @contextmanager
+    def block(self, heading: str, *indices: str):
+        self.line(heading)
+        outer = self.tiles, self.indices, self.depth
+        self.tiles, self.indices, self.depth = [*self.tiles], [*self.indices, *indices], self.depth + 1
+        yield
+        self.tiles, self.indices, self.depth = outer
+
+    def statements(self, count: int) -> None:
+        steps = [self.arithmetic] * 4 + [self.convert, self.select, self.reduce, self.reduce, self.slice, self.insert]
+        steps += [self.reshape, self.permute, self.view, self.pin, self.through_shared, self.fresh, self.product]
+        steps += [self.loop, self.branch] * (self.depth < 2) + [self.one_warp] * (self.depth == 0)
+        for _ in range(count):
+            self.rng.choice(steps)(self.rng.choice(self.tiles[-3:]))
+
+    def memory(self, shape, dtype: DataType, per_block: bool = False) -> tuple[str, str]:
+        """A view of a new tensor of random values, and offsets at which a tile of this shape may overhang it."""
+        ragged = self.rng.random() < 0.5
+        extents = [max(1, side + ragged * self.rng.choice([0, 0, -1, -8, 3, 8])) for side in shape]
+        offsets = [self.number(ragged * self.rng.choice([0, 0, 0, 1, -1, 4, -8])) for _ in shape]
+        if per_block:
+            extents, offsets = [self.blocks, *extents], ["0", *offsets]
+        strides, size = [0] * len(extents), 1
+        for axis in sorted(range(len(extents)), key=lambda axis: self.rng.random() if ragged else -axis):
+            strides[axis], size = size, size * extents[axis] + ragged * self.rng.choice([0, 0, 1, 8])
+        if dtype.is_float:
+            values = self.data.normal(size=size) * self.rng.choice([0.01, 1, 8, 8, 500])
+        else:
+            values = self.data.integers(*self.rng.choice([(-9, 10), (-(1 << 63), 1 << 63)]), size)
+        name = f"g{len(self.memories)}"
+        self.memories[name] = dtype, (values % 2 if dtype is wl.boolean else values).astype(dtype.numpy)
+        sizes, steps = (", ".join(map(self.number if ragged else str, side)) for side in (extents, strides))
+        view = f"self.global_view({name}, shape=[{sizes}], strides=[{steps}])" + "[self.blockIdx.x]" * per_block
+        return view, f"[{', '.join(offsets[per_block:])}]"
+
+    def load(self, shape, dtype: DataType) -> Tile:
+        view, offsets = self.memory(shape, dtype)
+        return self.define(f"self.load_global({view}, offsets={offsets}, shape={list(shape)})", dtype, shape)
+
+    def store(self, x: Tile) -> None:
+        view, offsets = self.memory(x.shape, x.dtype, per_block=True)
+        self.line(f"self.store_global({view}, {x}, offsets={offsets})")
+
+    def fresh(self, x: Tile) -> None:
+        shape, dtype = self.rng.choice([x.shape, self.shape()]), self.dtype()
+        names = "ijklmn"[: len(shape)]
+        terms = " + ".join(f"{name} * {self.rng.randint(-9, 9)}" for name in names)
+        init = f"lambda {', '.join(names)}: ({terms} + q) // {self.rng.randint(1, 8)} % {self.rng.randint(2, 100)}"
+        self.define(f"self.register_tensor(dtype={dtype}, shape={list(shape)}, init={init})", dtype, shape)
+
+    def expression(self, x: Tile) -> str:
+        y, dtype = self.operand(x.shape, x.dtype), x.dtype
+        if dtype is wl.boolean:
+            return self.rng.choice([f"{x} & {y}", f"{x} | ~{y}", f"{x} ^ {y}", f"{x} == {y}"])
+        a, b = (self.small(x, dtype), self.small(y, dtype)) if dtype in (wl.int32, wl.int64) else (x, y)
+        forms = [f"{a} + {b}", f"{b} - {a}", f"self.maximum({x}, {y})", f"self.minimum({y}, {x})", f"-{a}", f"abs({a})"]
+        if dtype.is_float:
+            a, b = (self.small(x, dtype), self.small(y, dtype)) if dtype.bits > 16 else (x, y)
+            divisor = f"(abs({y}) + self.cast(0.5, {dtype}))"
+            forms += [f"{a} * {b} + {x}", f"{x} / {divisor}", f"self.sqrt(abs({x}))", f"self.floor({x})"]
+            return self.rng.choice([*forms, f"{x} {self.rng.choice(['//', '%'])} -{divisor}"])
+        divisor = self.rng.choice([f"({y} % 13 + 1)", "8", "5", *[f"(-2 - {y} % 5)"] * (dtype.kind == "int")])
+        forms += [
+            f"{a} * {b} - {a}",
+            f"{x} // {divisor}",
+            f"{x} % {divisor}",
+            f"{x} & {y}",
+            f"~{x} | {y}",
+            f"{x} ^ {y}",
+        ]
+        return self.rng.choice([*forms, f"{x} >> {y} % {dtype.bits}", f"({x} & 15) << {y} % 8"])
+
+    def arithmetic(self, x: Tile) -> None:
+        self.define(self.expression(x), x.dtype, x.shape)
+
+    def convert(self, x: Tile) -> None:
+        dtype = self.rng.choice([self.dtype(), self.dtype(), wl.boolean, *self.rng.sample(STORAGE_ONLY, 2)])
+        result = self.define(self.converted(x, dtype) if dtype is not x.dtype else self.expression(x), dtype, x.shape)
+        if dtype in STORAGE_ONLY:
+            self.widen(result)
+
+    def widen(self, x: Tile) -> None:
+        """Moves a tile that has no arithmetic of its own about, and then leaves only a wider copy of it in sight."""
+        before = self.tiles.index(x)
+        self.rng.choice([self.pin, self.permute, self.slice, self.reshape])(x)
+        x, dtype = self.tiles[-1], self.rng.choice(FLOATS if x.dtype.is_float else FLOATS + INTEGERS)
+        del self.tiles[before:]
+        self.define(f"self.cast({x}, {dtype})", dtype, x.shape)
+
+    def select(self, x: Tile) -> None:
+        relation = self.rng.choice(["<", "<=", ">", ">=", "==", "!="])
+        y, z = (self.operand(x.shape, x.dtype) for _ in range(2))
+        self.define(f"self.where({x} {relation} {y}, {z}, {x})", x.dtype, x.shape)
+
+    def reduce(self, x: Tile) -> None:
+        name, rank = self.rng.choice(["sum", "sum", "max", "min", "any", "all"]), len(x.shape)
+        dims = tuple(self.rng.sample(range(rank), self.rng.choice([1, self.rng.randint(1, rank)])))
+        keep = len(dims) == rank or self.rng.random() < 0.6
+        shape = [1 if axis in dims else side for axis, side in enumerate(x.shape) if keep or axis not in dims]
+        value, dtype = x.name, wl.boolean if name in ("any", "all") else x.dtype
+        if name == "sum":
+            value = self.small(x, dtype) if dtype.is_float or dtype in (wl.int32, wl.int64) else value
+            dtype = dtype if dtype.is_float or dtype.bits >= 32 else wl.int32
+        result = self.define(f"self.{name}({value}, dim={dims}, keepdim={keep})", dtype, shape)
+        if keep and self.rng.random() < 0.5:
+            self.define(f"{x} < {self.converted(result, x.dtype)}", wl.boolean, x.shape)
+
+    def slice(self, x: Tile) -> None:
+        key, shape = self.box(x.shape)
+        self.define(f"{x}[{key}]", x.dtype, shape)
+
+    def insert(self, x: Tile) -> None:
+        key, shape = self.box(x.shape)
+        self.line(f"{x}[{key}] = {self.operand(shape, x.dtype)}")
+
+    def reshape(self, x: Tile) -> None:
+        shape = [1] * self.rng.randint(1, 3)
+        for factor in prime_factors(math.prod(x.shape)):
+            shape[self.rng.randrange(len(shape))] *= factor
+        self.define(f"{x}.reshape(*{shape})", x.dtype, shape)
+
+    def permute(self, x: Tile) -> None:
+        order = self.rng.sample(range(len(x.shape)), len(x.shape))
+        self.define(f"{x}.permute(*{order})", x.dtype, [x.shape[axis] for axis in order])
+
+    def view(self, x: Tile) -> None:
+        if x.dtype.kind not in ("int", "uint"):  # a computed float's zeros and NaNs have no certain bits
+            x = self.load(x.shape, self.rng.choice(FLOATS))
+        bits = x.shape[-1] * x.dtype.bits
+        fitting = [t for t in (*INTEGERS, wl.int4, wl.uint4) if (t.bits == 64) == (x.dtype.bits == 64)]
+        fitting = [t for t in fitting if bits % t.bits == 0 and self.is_small([*x.shape[:-1], bits // t.bits])]
+        dtype = self.rng.choice(fitting or [BY_NAME[f"uint{x.dtype.bits}"]])
+        result = self.define(f"self.view({x}, dtype={dtype})", dtype, [*x.shape[:-1], bits // dtype.bits])
+        if dtype in STORAGE_ONLY:
+            self.widen(result)
+
+    def pin(self, x: Tile) -> None:
+        result = self.define(f"{x}[:]", x.dtype, x.shape)
+        self.line(f"self.annotate_layout({result}, layout({self.rng.randrange(999)}, {x.shape}, self.num_threads))")
+
+    def through_shared(self, x: Tile) -> None:
+        shared = Tile(f"s{len(self.lines)}", x.dtype, x.shape)
+        self.line(f"{shared} = self.shared_tensor(dtype={x.dtype}, shape={list(x.shape)})")
+        self.line("self.sync()")
+        if self.rng.random() < 0.5:
+            self.line(f"self.store_shared({shared}, {x})")
+        else:
+            view, offsets = self.memory(x.shape, x.dtype)
+            self.line(f"self.copy_async({view}, {shared}, {offsets}); self.copy_async_wait_all()")
+        self.line("self.sync()")
+        order = self.rng.sample(range(len(x.shape)), len(x.shape))
+        key, shape = self.box([x.shape[axis] for axis in order])
+        self.define(f"self.load_shared({shared}.permute(*{order})[{key}])", x.dtype, shape)
+
+    def product(self, x: Tile) -> None:
+        dtype = self.rng.choice([wl.float16, wl.bfloat16, wl.int8, wl.float32])
+        m, k = x.shape if len(x.shape) == 2 and x.shape[0] % 16 == x.shape[1] % 32 == 0 else (16, 32)
+        n = self.rng.choice([16, 32, 48])
+        a = x if x.shape == (m, k) else self.load([m, k], dtype)
+        a, b = (self.small(self.converted(side, dtype), dtype) for side in (a, self.load([k, n], dtype)))
+        self.define(f"self.dot({a}, {b})", wl.int32 if dtype is wl.int8 else wl.float32, [m, n])
+
+    def update(self, x: Tile) -> None:
+        """The body of a block, which ends by assigning to tiles from outside it."""
+        twins = [y for y in self.tiles if (y.dtype, y.shape) == (x.dtype, x.shape) and y is not x]
+        self.statements(self.rng.randint(0, 2))
+        if self.rng.random() < 0.3:
+            self.store(self.tiles[-1])
+            self.line("self.sync()")
+        if twins and self.rng.random() < 0.5:
+            y = self.rng.choice(twins)
+            self.line(f"{x}, {y} = {y}, {self.expression(x)}")
+        else:
+            self.line(f"{x} = {self.expression(x)}")
+
+    def loop(self, x: Tile) -> None:
+        i = f"i{len(self.lines)}"
+        if self.rng.random() < 0.25:
+            self.line(f"{i} = 0")
+            with self.block(f"while {i} < p:", i):
+                self.update(x)
+                self.line(f"{i} += 1")
+            return
+        bounds = self.rng.choice(["p", "2", "1, p + 1", "p, -2, -2", "q, q + 5, p + 2", "-3, 4, 3"])
+        with self.block(f"for {i} in range({bounds}):", i):
+            if self.rng.random() < 0.3:
+                self.line(f"if {self.condition()}: {self.rng.choice(['break', 'continue'])}")
+            self.update(x)
+
+    def branch(self, x: Tile) -> None:
+        for heading in [f"if {self.condition()}:", "else:"][: self.rng.randint(1, 2)]:
+            with self.block(heading):
+                self.update(x)
+
+    def one_warp(self, x: Tile) -> None:
+        with self.block("with self.single_warp():"):
+            self.tiles = []
+            self.load(self.shape(), self.dtype())
+            self.statements(2)
+            self.store(self.tiles[-1])
