@@ -57,6 +57,16 @@ class Ring(Class):
             yield cursor.stage, self.full[cursor.stage]
         cursor.advance()
 
+    def fill_by_copies(self, cursor: Cursor) -> Iterator[Any]:
+        """Like `fill`, but the whole group runs the body, which loads the stage with `copy_async`."""
+        self.mbarrier.wait(self.empty[cursor.stage], cursor.phase ^ 1)
+        yield cursor.stage
+        self.copy_async_wait_all()
+        self.sync()
+        with self.single_thread():
+            self.mbarrier.arrive(self.full[cursor.stage])
+        cursor.advance()
+
     def drain(self, cursor: Cursor) -> None:
         """The producer's last call: it keeps the block alive until its peers have made their last releases."""
         if self.peers > 1:
@@ -71,13 +81,15 @@ class Ring(Class):
         cursor.advance()
         return stage
 
-    def release(self, stage: Any) -> None:
-        """Each warp of the group gives the stage back."""
+    def release(self, stage: Any, when: Any = True) -> None:
+        """Each warp of the group gives the stage back. Unlike an `if` around the call, `when` needs no branch, which
+        would make ptxas serialise a wgmma whose register operand is in flight."""
         with self.split_warps(1):
             self.sync()
             with self.single_thread():
-                if self.peers == 1:
-                    self.mbarrier.arrive(self.empty[stage])
-                else:
-                    for peer in self.static_range(self.peers):
-                        self.mbarrier.arrive(self.cluster.map_shared_addr(self.empty[stage], self.first_peer + peer))
+                for peer in self.static_range(self.peers):
+                    empty = self.empty[stage]
+                    if self.peers > 1:
+                        empty = self.cluster.map_shared_addr(empty, self.first_peer + peer)
+                    if when:
+                        self.mbarrier.arrive(empty)
