@@ -21,6 +21,22 @@ def pytest_configure(config):
         config.add_cleanup(folder.cleanup)
 
 
+@pytest.fixture
+def machine(request):
+    """Runs the test's kernels on each simulated target, and on a real GPU. `machines.on` names other places."""
+    from machines import Machine
+
+    return Machine(request.param)
+
+
+def pytest_generate_tests(metafunc):
+    chosen = any(mark.args[0] == "machine" for mark in metafunc.definition.iter_markers("parametrize"))
+    if "machine" in metafunc.fixturenames and not chosen:
+        from machines import GPU, MAIN_TARGETS
+
+        metafunc.parametrize("machine", [*MAIN_TARGETS, GPU], indirect=True)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch

@@ -1,0 +1,37 @@
+// Lets a kernel printed for AMD run on the CPU, a block at a time, with a thread for each lane.
+#include <pthread.h>
+
+static thread_local int host_thread;
+static int host_block[3];
+static unsigned host_words[1024];
+static pthread_barrier_t host_block_barrier, host_wave_barriers[16];
+extern "C" { alignas(1024) char memory[64 << 10]; }
+
+#define __builtin_amdgcn_workitem_id_x() host_thread
+#define __builtin_amdgcn_workgroup_id_x() host_block[0]
+#define __builtin_amdgcn_workgroup_id_y() host_block[1]
+#define __builtin_amdgcn_workgroup_id_z() host_block[2]
+#define __builtin_amdgcn_readfirstlane(value) (value)
+#define __builtin_amdgcn_fence(...)
+#define __builtin_amdgcn_s_barrier() pthread_barrier_wait(&host_block_barrier)
+#define __builtin_amdgcn_wave_barrier() pthread_barrier_wait(&host_wave_barriers[host_thread / 64])
+
+static unsigned __builtin_amdgcn_ds_bpermute(int byte, unsigned word) {
+  host_words[host_thread] = word;
+  __builtin_amdgcn_wave_barrier();
+  word = host_words[host_thread / 64 * 64 + byte / 4];
+  __builtin_amdgcn_wave_barrier();
+  return word;
+}
+
+static void host_call();
+
+extern "C" void host_run_block(int threads, int x, int y, int z) {
+  pthread_t handles[1024];
+  host_block[0] = x, host_block[1] = y, host_block[2] = z;
+  pthread_barrier_init(&host_block_barrier, nullptr, threads);
+  for (auto& barrier : host_wave_barriers) pthread_barrier_init(&barrier, nullptr, 64);
+  auto lane = [](void* number) -> void* { host_thread = (long)number, host_call(); return nullptr; };
+  for (long i = 0; i < threads; ++i) pthread_create(&handles[i], nullptr, lane, (void*)i);
+  for (int i = 0; i < threads; ++i) pthread_join(handles[i], nullptr);
+}
