@@ -1,0 +1,75 @@
+"""W4A16 products: brings x into a form that the kernels read, and launches the kernel that the cost model prefers."""
+
+from __future__ import annotations
+
+import math
+from functools import cache
+
+import torch
+
+from warploom.kernels.int4_common import STRIP, Int4Kernel, Operands, Tiling
+from warploom.kernels.int4_gather import Int4Gather
+from warploom.lang.values import cdiv
+from warploom.ops.int4_tilings import Choice, choose
+from warploom.ops.replay import temporary
+from warploom.quant.packing import TILE_K
+from warploom.runtime.arguments import FROM_TORCH, target_of
+
+Tensor = torch.Tensor
+PREFETCH_BYTES = 4e6  # of weights, which come to L2 while the previous kernel ends
+
+_gather = cache(Int4Gather)
+
+
+@cache
+def _kernel(kind: type[Int4Kernel], tiling: Tiling, operands: Operands) -> Int4Kernel:
+    return kind(tiling, operands)
+
+
+def _row_stride(matrix: Tensor) -> int:
+    """That of a single row is never used, so it gets one that spoils no alignment."""
+    return matrix.stride(0) if len(matrix) > 1 else cdiv(matrix.shape[1], 8) * 8
+
+
+def _aligned(matrix: Tensor) -> bool:
+    """Whether its rows are whole, contiguous runs of 16 bytes."""
+    sizes = (count * matrix.element_size() for count in (matrix.shape[1], _row_stride(matrix)))
+    return matrix.stride(1) == 1 and _row_stride(matrix) > 0 and math.gcd(matrix.data_ptr(), *sizes) % 16 == 0
+
+
+def _readable(x: Tensor, columns: Tensor | None, packed_k: int) -> Tensor:
+    """x itself if the kernels can read it in place, or else a copy in the weight's order of K."""
+    m, k = x.shape
+    if columns is None and k % STRIP == 0 and _aligned(x):
+        return x
+    copy = temporary((m, packed_k), x.dtype, x.device)
+    gather = _gather(1 if m <= 64 else 8, columns is not None)
+    gather(m, k, packed_k, x, *x.stride(), copy if columns is None else columns, copy)
+    return copy
+
+
+def describe(
+    x: Tensor, words: Tensor, scales: Tensor, bias: Tensor | None, out: Tensor, activation: str | None
+) -> Operands:
+    step = TILE_K * len(words) // len(scales)
+    bias_type = None if bias is None else FROM_TORCH[bias.dtype]
+    dtype, scale_dtype, out_dtype = (FROM_TORCH[tensor.dtype] for tensor in (x, scales, out))
+    return Operands(dtype, scale_dtype, step, out_dtype, _aligned(out), bias_type, activation)
+
+
+def int4_product(
+    x: Tensor, words: Tensor, scales: Tensor, columns: Tensor | None, bias: Tensor | None, out: Tensor,
+    activation: str | None, choice: Choice | None = None,
+) -> None:  # fmt: skip
+    """`x` is [M, K] and `out` is [M, N], with any strides. The weight's fields are those of an `Int4Weight`."""
+    target = target_of(x.device)
+    x = _readable(x, columns, TILE_K * len(words))
+    (m, k), n = x.shape, out.shape[1]
+    operands = describe(x, words, scales, bias, out, activation)
+    kind, t = choice or choose(operands, m, n, k, target)
+    rows_at_once = min(cdiv(n, t.rows) * t.splits, target.sms * t.blocks_per_sm) * t.rows
+    prefetch_stages = max(1, round(PREFETCH_BYTES / (rows_at_once * t.slices * TILE_K // 2)))
+    _kernel(kind, t, operands)(
+        m, n, k, prefetch_stages, x, _row_stride(x), words, scales, out if bias is None else bias,
+        out, _row_stride(out), out.stride(1),
+    )  # fmt: skip
