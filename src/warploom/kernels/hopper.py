@@ -7,7 +7,6 @@ divide K and add their parts in a fixed order.
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -177,7 +176,7 @@ class HopperGemm(Script):
         shape = self.oriented(64, t.tile_y)
         staged = types.out_aligned and t.split_k == 1
         if staged:
-            piece = self.oriented(64, math.gcd(t.piece, t.tile_y))
+            piece = self.oriented(64, t.piece)
             staging = self.shared_tensor(dtype=types.out_dtype, shape=[t.consumers, t.buffers, *piece])
             outbox = Outbox(self.out, staging[consumer], shape)
         elif t.split_k > 1:

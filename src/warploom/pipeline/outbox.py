@@ -52,10 +52,11 @@ class Outbox(Class):
 
     def _send(self, piece: int) -> None:
         i, j = self.corners[piece]
-        staging = self.staging[self.buffer]
+        rows = min(self.rows, self.tile.shape[0] - i)
+        staging = self.staging[self.buffer, :rows]
         self.tma.wait_group(self.buffers - 1, read=True)
         self.sync()
-        self.store_shared(staging, self.tile[i : i + self.rows, j : j + self.columns])
+        self.store_shared(staging, self.tile[i : i + rows, j : j + self.columns])
         self.fence.proxy_async()
         self.sync()
         offsets = [self.batch, self.row + i, self.column + j][-len(self.out.shape) :]
