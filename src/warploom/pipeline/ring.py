@@ -86,10 +86,10 @@ class Ring(Class):
         would make ptxas serialise a wgmma whose register operand is in flight."""
         with self.split_warps(1):
             self.sync()
-            with self.single_thread():
-                for peer in self.static_range(self.peers):
-                    empty = self.empty[stage]
-                    if self.peers > 1:
-                        empty = self.cluster.map_shared_addr(empty, self.first_peer + peer)
+            for peer in self.static_range(self.peers):
+                empty = self.empty[stage]
+                if self.peers > 1:
+                    empty = self.cluster.map_shared_addr(empty, self.first_peer + peer)
+                with self.single_thread():
                     if when:
                         self.mbarrier.arrive(empty)
