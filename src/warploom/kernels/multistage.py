@@ -5,12 +5,14 @@ The pipelined loop makes it TMA, cp.async or, on AMD and for unaligned operands,
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from warploom.dtypes import DataType, int32, int64, void_p
 from warploom.lang.values import RegisterTensor, cdiv
 from warploom.lang.views import GlobalTensor
+from warploom.layout.shared import row_major
 from warploom.pipeline import Epilogue, Load, banded_tile, chiplet_order, pipelined
 from warploom.runtime.script import Script
 
@@ -32,8 +34,12 @@ class Matrix:
     """What is known of a batch of matrices when compiling."""
 
     dtype: DataType
-    contiguous: int | None  # the axis of stride 1: 0 or 1
-    aligned: bool  # that axis is whole pieces of 16 bytes, and the other strides are too
+    contiguous: int | None  # the axis of stride 1: -2 or -1
+    vector: int = 1  # divides that axis's size and the other strides
+
+    @property
+    def aligned(self) -> bool:
+        return self.vector * self.dtype.nbytes == 16
 
 
 @dataclass(frozen=True)
@@ -46,7 +52,7 @@ class Operands:
 
 
 class MultistageGemm(Script):
-    """`out[i, j, M, N] = a[i, j, M, K] @ b[i, j, N, K].T`. An operand's batch axis of size 1 serves all."""
+    """`out[..., M, N] = a[..., M, K] @ b[..., N, K].T`. An operand's batch axis of size 1 serves all."""
 
     strict = True
 
@@ -54,46 +60,54 @@ class MultistageGemm(Script):
         self.tiling, self.operands = tiling, operands
 
     def __call__(
-        self, outer: int32, inner: int32, m: int32, n: int32, k: int32,
-        a_ptr: void_p, a_outer: int32, a_inner: int32, a0: int64, a1: int64, a2: int64, a3: int64,
-        b_ptr: void_p, b_outer: int32, b_inner: int32, b0: int64, b1: int64, b2: int64, b3: int64,
-        out_ptr: void_p, out0: int64, out1: int64, out2: int64, out3: int64,
+        self,
+        a_ptr: void_p, a_shape: tuple[int32, ...], a_strides: tuple[int64, ...],
+        b_ptr: void_p, b_shape: tuple[int32, ...], b_strides: tuple[int64, ...],
+        out_ptr: void_p, out_shape: tuple[int32, ...], out_strides: tuple[int64, ...],
         bias_ptr: void_p,
     ) -> None:  # fmt: skip
         t, known = self.tiling, self.operands
-        for size in outer, inner, m, n, a_outer, a_inner, b_outer, b_inner:
+        for size in *a_shape[:-1], *b_shape[:-1], *out_shape:
             self.assume(size > 0)
-        a = self.matrices(a_ptr, known.a, [a_outer, a_inner, m, k], [a0, a1, a2, a3])
-        b = self.matrices(b_ptr, known.b, [b_outer, b_inner, n, k], [b0, b1, b2, b3])
-        out = self.matrices(out_ptr, known.out, [outer, inner, m, n], [out0, out1, out2, out3])
+        (*batches, m, n), k = out_shape, a_shape[-1]
+        a = self.matrices(a_ptr, known.a, a_shape, a_strides)
+        b = self.matrices(b_ptr, known.b, b_shape, b_strides)
+        out = self.matrices(out_ptr, known.out, out_shape, out_strides)
         bias = self.global_view(bias_ptr, dtype=known.bias, shape=[n]) if known.bias else None
 
         rows, columns = cdiv(m, t.m), cdiv(n, t.n)
-        self.attrs.blocks = outer.to(int64) * inner * rows * columns
-        self.attrs.warps = t.warps
-        job = chiplet_order(self.blockIdx.x, outer * inner * rows * columns, self.target.chiplets)
-        batch, tile = self.fast_divmod(job, rows * columns)
-        i, j = self.fast_divmod(batch, inner)
+        blocks = rows.to(int64) * columns
+        for size in batches:
+            blocks = blocks * size
+        self.attrs.blocks, self.attrs.warps = blocks, t.warps
+        job = chiplet_order(self.blockIdx.x, blocks.to(int32), self.target.chiplets)
+        *batch, tile = self.digits(job, [*batches, rows * columns])
         row, column = banded_tile(tile, rows, columns, BAND)
         top, left = row * t.m, column * t.n
 
         def along_k(view: GlobalTensor, first: Any, height: int) -> Load:
-            corner = [min(i, view.shape[0] - 1), min(j, view.shape[1] - 1), first]
-            return Load(view, [height, t.k], lambda step: [*corner, step * t.k])
+            own = [min(at, size - 1) for at, size in zip(batch, view.shape, strict=False)]
+            return Load(view, [height, t.k], lambda step: [*own, first, step * t.k])
 
         total = self.accumulator([t.m, t.n])
         loads = along_k(a, top, t.m), along_k(b, left, t.n)
         for a_tile, b_tile in pipelined(cdiv(k, t.k), *loads, stages=t.stages, dependent=True):
             self.gemm(a_tile, b_tile.transpose(), total)
-        self.write(out, Epilogue(out.dtype, bias, known.activation)(total.read(), left), [i, j, top, left])
+        self.write(out, Epilogue(out.dtype, bias, known.activation)(total.read(), left), [*batch, top, left])
 
-    def matrices(self, pointer: Any, known: Matrix, shape: list[Any], strides: list[Any]) -> GlobalTensor:
+    def digits(self, number: Any, sizes: list[Any]) -> list[Any]:
+        """The position of element `number` in a row-major array."""
+        if len(sizes) == 1:
+            return [number]
+        rest, last = self.fast_divmod(number, sizes[-1])
+        return [*self.digits(rest, sizes[:-1]), last]
+
+    def matrices(self, pointer: Any, known: Matrix, shape: Sequence[Any], strides: Sequence[Any]) -> GlobalTensor:
         if known.contiguous is not None:
-            axis = 2 + known.contiguous
-            if known.aligned:
-                for size in shape[axis], *strides[:axis], *strides[axis + 1 :]:
-                    self.assume(size % (16 // known.dtype.nbytes) == 0)
-            strides = [*strides[:axis], 1, *strides[axis + 1 :]]
+            before, after = strides[: known.contiguous], strides[known.contiguous :][1:]
+            for size in shape[known.contiguous], *before, *after:
+                self.assume(size % known.vector == 0)
+            strides = [*before, 1, *after]
         return self.global_view(pointer, dtype=known.dtype, shape=shape, strides=strides)
 
     def write(self, out: GlobalTensor, tile: RegisterTensor, offsets: list[Any]) -> None:
@@ -101,7 +115,9 @@ class MultistageGemm(Script):
         if self.tiling.store == "direct":
             self.store_global(out, tile, offsets=offsets)
             return
-        staging = self.shared_tensor(dtype=tile.dtype, shape=tile.shape)
+        narrow_strips = tile.shape[1] * tile.dtype.nbytes % 64  # a swizzle would cut every line into pieces
+        layout = row_major(tile.dtype, tile.shape) if narrow_strips else None
+        staging = self.shared_tensor(dtype=tile.dtype, shape=tile.shape, layout=layout)
         self.store_shared(staging, tile)
         if self.tiling.store == "bulk":
             self.fence.proxy_async()

@@ -6,7 +6,7 @@ import copy
 import inspect
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple, get_args, get_origin
 
 from warploom.dtypes import DataType, PointerType, int64
 from warploom.errors import CompileError, Span
@@ -23,22 +23,34 @@ from warploom.targets import Target
 CONSTANT_TYPES = (int, float, bool, str)
 
 
+class Scalars(NamedTuple):
+    """A parameter declared `tuple[int32, ...]` or the like. Only its length is a constant."""
+
+    dtype: DataType
+
+
+def _kind(annotation: Any) -> Any:
+    match get_args(annotation):
+        case (DataType() as dtype, rest) if get_origin(annotation) is tuple and rest is ... and dtype.bits >= 8:
+            return Scalars(dtype)
+    return annotation
+
+
 def _heading(function: Any) -> Span:
     return Span(function.__code__.co_filename, require_definition(function).lineno)
 
 
 @cache
 def parameter_types(function: Any) -> dict[str, Any]:
-    """For each parameter after `self`: a DataType, a PointerType, or the Python type of a constant."""
+    """For each parameter after `self`: a DataType, a PointerType, `Scalars`, or the Python type of a constant."""
     try:
         annotations = inspect.get_annotations(function, eval_str=True)
     except (NameError, AttributeError) as error:
         raise CompileError(f"cannot read the annotations: {error}", _heading(function)) from error
-    types = {name: annotations.get(name) for name in list(inspect.signature(function).parameters)[1:]}
+    types = {name: _kind(annotations.get(name)) for name in list(inspect.signature(function).parameters)[1:]}
     for name, kind in types.items():
-        if not (
-            isinstance(kind, PointerType) or (isinstance(kind, DataType) and kind.bits >= 8) or kind in CONSTANT_TYPES
-        ):
+        scalar = isinstance(kind, DataType) and kind.bits >= 8
+        if not (scalar or isinstance(kind, PointerType | Scalars) or kind in CONSTANT_TYPES):
             raise CompileError(
                 f"parameter `{name}` needs a type: `int32` or the like for a run-time scalar, `~float16` for a tensor, "
                 "or `int`, `float`, `bool` or `str` for a constant",
@@ -48,7 +60,7 @@ def parameter_types(function: Any) -> dict[str, Any]:
 
 
 def trace(function: Any, instance: Any, known: Sequence[Any], target: Target) -> Kernel:
-    """`known` has each constant's value, each pointer's alignment in bytes, and None for each run-time scalar."""
+    """`known` has each constant's value, each pointer's alignment in bytes, each tuple's length, and None for a scalar."""
     heading = _heading(function)
     kernel = Kernel(type(instance).__name__, target)
     arguments: list[Any] = []
@@ -58,6 +70,10 @@ def trace(function: Any, instance: Any, known: Sequence[Any], target: Target) ->
         elif isinstance(kind, DataType):
             kernel.scalars.append(Var(name, kind))
             arguments.append(Scalar(kernel.scalars[-1]))
+        elif isinstance(kind, Scalars):
+            items = [Var(f"{name}_{at}", kind.dtype) for at in range(fact)]
+            kernel.scalars += items
+            arguments.append(tuple(map(Scalar, items)))
         else:
             arguments.append(fact)
 

@@ -12,6 +12,7 @@ from warploom.errors import CompileError
 from warploom.ir import tiles
 from warploom.ir.expr import Const, Expr, Var, as_expr, cast
 from warploom.ir.memory import GlobalMemory, SharedMemory, Window
+from warploom.isa.tma import MAX_RANK
 from warploom.lang.context import axis_of, emit
 from warploom.lang.values import RegisterTensor, Scalar, expand_key, index_expr, resolve_index
 
@@ -84,6 +85,10 @@ class GlobalTensor:
         starts = (self.memory.pointer.multiple, self.memory.offset.multiple)
         rows = (stride.multiple * self.dtype.nbytes for stride in others)
         return len(others) == len(self.memory.strides) - 1 and math.gcd(*starts, *rows) % 16 == 0
+
+    @property
+    def suits_tma(self) -> bool:
+        return self.aligned and len(self.memory.shape) <= MAX_RANK
 
     def __repr__(self) -> str:
         return f"a global {self.dtype} view with {len(self.axes)} axes"

@@ -75,12 +75,11 @@ def _product(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, activation:
     # M is one more axis along which b does not move, so batches that share b merge into it.
     axes = merged_axes((*leading, m), [a.stride()[:-1], (*b.stride()[:-2], 0), out.stride()[:-1]])
     m, a_row, _, out_row = axes.pop() if axes and axes[-1][2] == 0 else (1, 0, 0, 0)
-    sizes, *strides = zip(*[(1, 0, 0, 0)] * (2 - len(axes)), *axes, strict=True)
+    sizes, *strides = zip(*(axes or [(1, 0, 0, 0)]), strict=True)
     a = _strided(a, (*sizes, m, k), (*strides[0], a_row, a.stride(-1)))
     b = _strided(b, (*sizes, n, k), (*strides[1], *b.stride()[-2:]))
     out = _strided(out, (*sizes, m, n), (*strides[2], out_row, out.stride(-1)))
-    for at in itertools.product(*map(range, sizes[:-2])):  # only if more than two batch axes cannot merge
-        _dispatch(a[at], b[at], bias, out[at], activation, target)
+    _dispatch(a, b, bias, out, activation, target)
 
 
 def _strided(tensor: Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
@@ -101,9 +100,9 @@ def _loadable(tensor: Tensor) -> bool:
 
 
 def _dispatch(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, activation: str | None, target: Target) -> None:
-    (outer, batches, m, n), k = out.shape, a.shape[-1]
+    (*outer, batches, m, n), k = out.shape, a.shape[-1]
     large = k > 0 and (batches == 1 or (min(m, n) >= 128 and k >= 128))
-    if large and outer == 1 and _loadable(a) and _loadable(b) and target.has("wgmma"):
-        hopper.hopper_product(a[0], b[0], bias, out[0], activation, target)
+    if large and not outer and _loadable(a) and _loadable(b) and target.has("wgmma"):
+        hopper.hopper_product(a, b, bias, out, activation, target)
     else:
         portable.portable_product(a, b, bias, out, activation, target)

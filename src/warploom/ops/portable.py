@@ -41,24 +41,20 @@ def _kernel(tiling: Tiling, operands: Operands) -> MultistageGemm:
     return MultistageGemm(tiling, operands)
 
 
-def _strides(tensor: torch.Tensor) -> list[int]:
-    """An axis with one element, or a broadcast batch, is never stepped along: it gets a stride that suits TMA."""
-    unused = [size == 1 or (axis < 2 and tensor.stride(axis) == 0) for axis, size in enumerate(tensor.shape)]
-    return [16 if idle else stride for idle, stride in zip(unused, tensor.stride(), strict=True)]
-
-
-def _batches(tensor: torch.Tensor) -> list[int]:
-    return [tensor.shape[axis] if tensor.stride(axis) else 1 for axis in (0, 1)]
+def _geometry(tensor: torch.Tensor) -> tuple[list[int], list[int]]:
+    """Its shape, with 1 for a broadcast batch, and its strides. An axis of size 1 gets a stride that suits TMA."""
+    batches = [size if stride else 1 for size, stride in zip(tensor.shape[:-2], tensor.stride(), strict=False)]
+    shape = [*batches, *tensor.shape[-2:]]
+    return shape, [stride if size != 1 else 16 for size, stride in zip(shape, tensor.stride(), strict=True)]
 
 
 def _matrix(tensor: torch.Tensor) -> Matrix:
-    dtype, sizes = FROM_TORCH[tensor.dtype], _strides(tensor)
-    contiguous = next((axis for axis in (1, 0) if sizes[2 + axis] == 1), None)
-    if contiguous is None or not tensor.numel():
-        return Matrix(dtype, contiguous, False)
-    sizes[2 + contiguous] = tensor.shape[2 + contiguous]
-    aligned = all(sizes) and math.gcd(tensor.data_ptr(), *(size * dtype.nbytes for size in sizes)) % 16 == 0
-    return Matrix(dtype, contiguous, aligned)
+    dtype, (shape, sizes) = FROM_TORCH[tensor.dtype], _geometry(tensor)
+    contiguous = next((axis for axis in (-1, -2) if sizes[axis] == 1), None)
+    if contiguous is None or not tensor.numel() or not all(sizes) or tensor.data_ptr() % 16:
+        return Matrix(dtype, contiguous)
+    sizes[contiguous] = shape[contiguous]
+    return Matrix(dtype, contiguous, math.gcd(16 // dtype.nbytes, *sizes))
 
 
 def describe(
@@ -71,11 +67,8 @@ def portable_product(
     a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor, activation: str | None,
     target: Target, tiling: Tiling | None = None,
 ) -> None:  # fmt: skip
-    """`a` is [i, j, M, K], `b` is [i, j, N, K] and `out` is [i, j, M, N], with any strides."""
-    (outer, inner, m, n), k = out.shape, a.shape[3]
+    """`a` is [..., M, K], `b` is [..., N, K] and `out` is [..., M, N], with the same leading axes and any strides."""
+    (*batches, m, n), k = out.shape, a.shape[-1]
     operands = describe(a, b, bias, out, activation)
-    tiling = tiling or choose(operands, outer * inner, m, n, k, target)
-    _kernel(tiling, operands)(
-        outer, inner, m, n, k, a, *_batches(a), *_strides(a), b, *_batches(b), *_strides(b), out, *_strides(out),
-        out if bias is None else bias,
-    )  # fmt: skip
+    kernel = _kernel(tiling or choose(operands, math.prod(batches), m, n, k, target), operands)
+    kernel(a, *_geometry(a), b, *_geometry(b), out, *_geometry(out), out if bias is None else bias)

@@ -47,6 +47,7 @@ class _Operand(Class):
         self.nbytes = math.prod(shape) * view.dtype.nbytes
         whole_pieces = self.shape[1] * view.dtype.nbytes % 16 == 0
         self.aligned = view.aligned and contiguous == self.dims[1] and whole_pieces
+        self.suits_tma = self.aligned and view.suits_tma and self.nbytes % 128 == 0
 
     def as_declared(self, tile: SharedTensor) -> SharedTensor:
         return tile.transpose() if self.turned else tile
@@ -62,7 +63,7 @@ class _Loop(Class):
         self.steps, self.operands, self.dependent = steps, operands, dependent
         aligned = all([operand.aligned for operand in operands])
         whole_warps = self.num_threads % self.target.warp_size == 0
-        self.bulk = aligned and whole_warps and self.target.has("tma") and all([o.nbytes % 128 == 0 for o in operands])
+        self.bulk = whole_warps and self.target.has("tma") and all([operand.suits_tma for operand in operands])
         stage_bytes = sum([operand.nbytes for operand in operands]) + BARRIER_BYTES * self.bulk
         stages = max(1, min(constant_int(stages, "`stages`", 1), self.shared_bytes_left // stage_bytes))
         self.asynchronous = aligned and self.target.has("cp.async") and stages > 1

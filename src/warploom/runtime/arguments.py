@@ -13,6 +13,7 @@ import torch
 from warploom import dtypes
 from warploom.dtypes import DataType, PointerType
 from warploom.errors import ArgumentError, ArgumentTypeError
+from warploom.lang.trace import Scalars
 from warploom.runtime.driver import device_target
 from warploom.runtime.modes import SIMULATION
 from warploom.sim.grid import Buffer
@@ -32,7 +33,8 @@ class Arguments(NamedTuple):
 
 def sort_arguments(types: Mapping[str, Any], values: tuple[Any, ...]) -> Arguments:
     known: list[Any] = []
-    scalars, tensors = [], {}
+    scalars: list[Any] = []
+    tensors = {}
     for (name, kind), value in zip(types.items(), values, strict=True):
         if isinstance(kind, PointerType):
             if not isinstance(value, torch.Tensor):
@@ -41,13 +43,24 @@ def sort_arguments(types: Mapping[str, Any], values: tuple[Any, ...]) -> Argumen
                 raise ArgumentTypeError(f"`{name}` must be a tensor of {kind.element}, not of {value.dtype}")
             known.append(16 if value.data_ptr() % 16 == 0 else value.element_size())
             tensors[name] = value
-            continue
-        plain = kind if isinstance(kind, type) else float if kind.is_float else int
-        if not isinstance(value, _ACCEPTED[plain]):
-            raise ArgumentTypeError(f"`{name}` must be {plain.__name__}, not {type(value).__name__} ({value!r})")
-        known.append(plain(value) if plain is kind else None)
-        scalars += [] if plain is kind else [plain(value)]
+        elif isinstance(kind, Scalars):
+            if not isinstance(value, tuple | list):
+                raise ArgumentTypeError(f"`{name}` must be a tuple, not {type(value).__name__} ({value!r})")
+            known.append(len(value))
+            scalars += [_plain(f"{name}[{at}]", kind.dtype, item) for at, item in enumerate(value)]
+        elif isinstance(kind, DataType):
+            known.append(None)
+            scalars.append(_plain(name, kind, value))
+        else:
+            known.append(_plain(name, kind, value))
     return Arguments(tuple(known), tuple(scalars), tensors)
+
+
+def _plain(name: str, kind: DataType | type, value: Any) -> Any:
+    plain = kind if isinstance(kind, type) else float if kind.is_float else int
+    if not isinstance(value, _ACCEPTED[plain]):
+        raise ArgumentTypeError(f"`{name}` must be {plain.__name__}, not {type(value).__name__} ({value!r})")
+    return plain(value)
 
 
 def common_device(tensors: Mapping[str, torch.Tensor]) -> torch.device:
