@@ -35,7 +35,7 @@ def test_every_nibble_is_where_the_kernels_expect_it():
     assert (words.shape, words.dtype) == ((3, 2, 256), torch.int32)
     for g, t, s, r, c, e in itertools.product(*map(range, (8, 4, 8, 2, 2, 2))):
         nibbles = words[:, :, 128 * (s // 4) + 4 * (4 * g + t) + s % 4] >> 4 * (r + 2 * c + 4 * e) & 15
-        assert nibbles.T.tolist() == codes[g + 8 * r :: 16, 16 * s + 8 * c + 2 * t + e :: 128].tolist()
+        assert nibbles.T.tolist() == codes[2 * g + r :: 16, 16 * s + 8 * c + 2 * t + e :: 128].tolist()
     assert torch.equal(unpack_tiles(words), codes)
 
 

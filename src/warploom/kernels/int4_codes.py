@@ -20,6 +20,12 @@ BOTH_HALVES = 0x0001_0001
 MOST_TOKENS_TO_SCALE_SUMS = 32
 
 
+def by_token(sums: RegisterTensor) -> RegisterTensor:
+    """From [rows, tokens] as products leave them, with a tile's even rows before its odd ones, to [tokens, rows]."""
+    rows, tokens = sums.shape
+    return sums.reshape(rows // TILE_N, 2, 8, tokens).permute(3, 0, 2, 1).reshape(tokens, rows)
+
+
 class Codes(Class):
     """Some tiles of weights in registers: `words` is [..., tiles, 256], and `scales` is [..., steps, words of pairs]."""
 
@@ -43,25 +49,26 @@ class Codes(Class):
             self.shift, self.mask, self.exponent, power = 8 * c + 4 * r, 0xF * BOTH_HALVES, 0x4300 * BOTH_HALVES, 128
 
         self.scales, self.offsets = [], []
+        *batch, tile = self.static_range(len(self.batch) + 1)
         for step in self.static_range(scales.shape[-2]):
             pairs = self.view(self.load_shared(scales[..., step, :]), dtype=scale_dtype)
-            pairs = pairs.reshape(*self.batch, self.tiles, 2, 8, 2)
+            pairs = pairs.reshape(*self.batch, self.tiles, 8, 2, 2).permute(*batch, tile, tile + 2, tile + 1, tile + 3)
             self.scales.append(pairs[..., :1].reshape(*self.batch, self.rows, 1))
             self.offsets.append((pairs[..., 1:].to(dtype) + power).reshape(*self.batch, self.rows, 1))
 
-    def centred(self, k: int) -> RegisterTensor:
+    def centred(self, k: int, piece: int = PIECE) -> RegisterTensor:
         """Code minus zero point, exactly, for the piece that starts at `k`."""
         half, first = divmod(k // 16, 4)
-        words = self.words[..., half : half + 1, :, :, first : first + 2]
-        words = words.reshape(*self.batch, self.tiles, 8, 4, 2, 1, 1, 1)
+        words = self.words[..., half : half + 1, :, :, first : first + piece // 16]
+        words = words.reshape(*self.batch, self.tiles, 8, 4, piece // 16, 1, 1, 1)
         biased = self.view(words >> self.shift & self.mask | self.exponent, dtype=self.dtype)
         *batch, tile, g, t, s, c, r, e = self.static_range(len(biased.shape))
-        ordered = biased.permute(*batch, tile, r, g, s, c, t, e).reshape(*self.batch, self.rows, PIECE)
+        ordered = biased.permute(*batch, tile, r, g, s, c, t, e).reshape(*self.batch, self.rows, piece)
         return ordered - self.offsets[k // self.step]
 
-    def scaled(self, k: int) -> RegisterTensor:
+    def scaled(self, k: int, piece: int = PIECE) -> RegisterTensor:
         """The weights of the piece that starts at `k`."""
-        return self.centred(k) * self.scales[k // self.step].to(self.dtype)
+        return self.centred(k, piece) * self.scales[k // self.step].to(self.dtype)
 
     def multiply(self, x: Callable[[int], RegisterTensor], total: RegisterTensor) -> Iterator[int]:
         """Adds the product with `x(k)`, which is [..., tokens, PIECE], to `total`. Yields each piece's number."""

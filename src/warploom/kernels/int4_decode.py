@@ -22,7 +22,7 @@ class Int4Decode(Int4Kernel):
     def run(self) -> None:
         t = self.tiling
         consumers, width = t.warps * t.slices, max(t.tokens, MMA_TOKENS)
-        self.attrs.blocks = cdiv(self.n, t.rows) * t.splits, cdiv(self.m, t.tokens)
+        self.attrs.blocks = self.row_blocks * t.splits, cdiv(self.m, t.tokens), self.parts
         self.attrs.cluster_blocks = t.splits
         self.attrs.warps = consumers + 1
         # With room to spare, the next kernel would put two blocks on an idle multiprocessor, and those finish late.
@@ -48,9 +48,10 @@ class Int4Decode(Int4Kernel):
                 if inbox is None:
                     self.finish(total, token, row + first_tile * TILE_N)
                 else:
-                    for at in self.static_range(0, t.tiles * TILE_N, TILE_N):
-                        owner, place = divmod(first_tile * TILE_N + at, share)
-                        inbox.send(total[at : at + TILE_N], owner, self.cluster.blockRank * t.slices + slice_, place)
+                    source = self.cluster.blockRank * t.slices + slice_
+                    for tile in self.static_range(t.tiles):
+                        owner, place = divmod(first_tile + tile, share // TILE_N)
+                        inbox.send(total[tile * TILE_N : (tile + 1) * TILE_N], owner, source, place)
             if inbox is not None:
                 self.finish(inbox.total(width), token, row + self.cluster.blockRank * share)
 

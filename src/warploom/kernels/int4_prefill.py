@@ -5,22 +5,21 @@ The grid is persistent, unless a cluster splits K. One piece of weights is decod
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Any
 
 from warploom.dtypes import int32
-from warploom.kernels.int4_codes import PIECE
+from warploom.kernels.int4_codes import by_token
 from warploom.kernels.int4_common import Int4Kernel, Stages
-from warploom.kernels.int4_inbox import Inbox
+from warploom.kernels.int4_inbox import UNIT, Inbox
 from warploom.lang.products import Accumulator
 from warploom.lang.values import cdiv
-from warploom.lang.views import SharedTensor
-from warploom.pipeline import Cursor
-from warploom.quant.packing import TILE_K
+from warploom.pipeline import Cursor, Outbox
+from warploom.quant.packing import TILE_K, TILE_N
 
-STAGING_LINE = 64  # bytes of each row's tokens that leave at a time
+STAGING_BYTES = 4096  # leave a warpgroup at a time
 MOST_TOKENS_TO_STREAM = 64  # with more, other blocks are likely to want the same weights from L2
-TOKEN_UNIT = 8  # the accumulator divides into runs of this many tokens without moving
 
 
 class Int4Prefill(Int4Kernel):
@@ -28,18 +27,17 @@ class Int4Prefill(Int4Kernel):
         t = self.tiling
         cluster = t.splits * t.peers
         self.token_blocks = cdiv(self.m, t.tokens)
-        jobs = self.token_blocks * cdiv(self.n, t.rows * t.peers)
-        clusters = jobs if t.splits > 1 else min(jobs, max(self.target.sms * t.blocks_per_sm // cluster, 1))
-        self.attrs.blocks = clusters * cluster
+        jobs = self.token_blocks * self.row_blocks
+        self.attrs.blocks = self.clusters * cluster, 1, self.parts
         self.attrs.cluster_blocks = cluster
         self.attrs.min_blocks_per_sm = self.attrs.max_blocks_per_sm = t.blocks_per_sm
         # Large accumulators need the producer's registers, which move only between whole warpgroups.
-        lend = t.warps > 4 and t.tiles * t.tokens * t.warps > 1536
+        lend = t.warps in (8, 12) and t.tiles * (t.tokens // 2 + 36) > {8: 140, 12: 110}[t.warps]
         self.attrs.warps = t.warps + (4 if lend else 1)
 
         self.stages = Stages(self, evict="first" if t.tokens <= MOST_TOKENS_TO_STREAM else None)
         ring, first_job = self.stages.ring, self.blockIdx.x // cluster
-        own_jobs = [first_job] if t.splits > 1 else self.range(first_job, jobs, clusters)
+        own_jobs = [first_job] if t.splits > 1 else self.range(first_job, jobs, self.clusters)
 
         with self.warp_group(t.warps, self.attrs.warps - t.warps):
             if lend:
@@ -56,16 +54,11 @@ class Int4Prefill(Int4Kernel):
         with self.warp_group(0, t.warps):
             if lend:
                 self.set_registers(232 if t.warps == 8 else 160)
-            cursor = ring.cursor()
             if t.splits > 1:
-                self.finish_split(self.multiply(cursor), *self.place(first_job))
+                self.finish_split(self.multiply(ring.cursor(), 0), *self.place(first_job))
             else:
-                dtype = self.operands.out_dtype
-                staging = self.shared_tensor(
-                    dtype=dtype, shape=[math.gcd(STAGING_LINE // dtype.nbytes, t.tokens), t.rows]
-                )
-                for job in own_jobs:
-                    self.finish_staged(self.multiply(cursor), staging, *self.place(job))
+                with self.split_warps(4) as warpgroup:
+                    self.consume(own_jobs, warpgroup)
 
     def place(self, job: Any) -> tuple[Any, Any]:
         """The first token and row. Neighbouring jobs take the same weights."""
@@ -73,17 +66,38 @@ class Int4Prefill(Int4Kernel):
         row_block, token_block = divmod(job, self.token_blocks)
         return token_block * t.tokens, (row_block * t.peers + self.cluster.blockRank % t.peers) * t.rows
 
-    def multiply(self, cursor: Cursor) -> Accumulator:
+    def consume(self, jobs: Any, warpgroup: Any) -> None:
+        """Each warpgroup stores by itself, so that another can keep the tensor cores busy meanwhile."""
+        t, dtype = self.tiling, self.operands.out_dtype
+        rows, cursor, outbox = 4 * t.tiles * TILE_N, self.stages.ring.cursor(), None
+        if self.operands.out_aligned and not t.direct:
+            piece = [math.gcd(STAGING_BYTES // (64 * dtype.nbytes), t.tokens), 64]
+            staging = self.shared_tensor(dtype=dtype, shape=[t.warps // 4, 2, *piece])
+            outbox = Outbox(self.out, staging[warpgroup], [t.tokens, rows])
+        for job in jobs:
+            total = self.multiply(cursor, warpgroup * 4 * t.tiles).read()
+            token, row = self.place(job)
+            row += warpgroup * rows
+            if outbox is None:
+                self.finish(total, token, row)
+            else:
+                outbox.put(self.epilogue(by_token(total), row), token, row, self.blockIdx.z)
+                outbox.send_rest()
+        if outbox is not None:
+            outbox.close()
+
+    def multiply(self, cursor: Cursor, first_tile: Any) -> Accumulator:
         t, stages = self.tiling, self.stages
-        acc = self.accumulator([t.rows, t.tokens])
+        tiles = self.num_threads // self.target.warp_size * t.tiles
+        acc = self.accumulator([tiles * TILE_N, t.tokens])
         previous: int32 = 0
         for chunk in self.range(stages.first, stages.end, unroll=1):
             stage = stages.ring.take(cursor)
-            codes = stages.codes(stage, 0, 0, t.warps * t.tiles)
-            for k in self.static_range(0, TILE_K, PIECE):
-                self.gemm(codes.scaled(k), stages.piece(stage, 0, k).transpose(), acc)
-                acc.wait(1)
-                if k == 0:
+            codes = stages.codes(stage, 0, first_tile, tiles)
+            for k in self.static_range(0, TILE_K, t.piece):
+                self.gemm(codes.scaled(k, t.piece), stages.piece(stage, 0, k, t.piece).transpose(), acc)
+                acc.wait(t.pending)
+                if k == (t.pending - 1) * t.piece:
                     stages.ring.release(previous, when=chunk > stages.first)
             previous = stage
         acc.wait()
@@ -91,34 +105,24 @@ class Int4Prefill(Int4Kernel):
             stages.ring.release(previous)
         return acc
 
-    def finish_staged(self, acc: Accumulator, staging: SharedTensor, token: Any, row: Any) -> None:
-        """Shared memory turns the sums round, so that each thread stores 16 bytes of a token."""
-        width = staging.shape[0]
-        for at in self.static_range(0, self.tiling.tokens, width):
-            part = self.epilogue(acc.read(slice(at, at + width)).transpose(), row)
-            self.sync()
-            self.store_shared(staging, part)
-            self.sync()
-            self.store_global(self.out, self.load_shared(staging), offsets=[token + at, row])
-
     def finish_split(self, acc: Accumulator, token: Any, row: Any) -> None:
         """Each block sums a share of the tokens, in the memory that was its ring."""
         t, rank = self.tiling, self.cluster.blockRank
         for tiles in self.stages.x, self.stages.words, self.stages.scales:
             self.free_shared(tiles)
-        share = cdiv(t.tokens, TOKEN_UNIT * t.splits) * TOKEN_UNIT
-        inbox, drained = Inbox(t.splits, t.rows, share, t.splits), self.mbarrier.alloc(counts=t.splits)
+        edges = [t.tokens // UNIT * owner // t.splits * UNIT for owner in self.static_range(t.splits + 1)]
+        shares = [slice(first, end) for first, end in itertools.pairwise(edges)]
+        inbox = Inbox(t.splits - 1, t.rows, edges[-1] - edges[-2], t.splits)
+        drained = self.mbarrier.alloc(counts=t.splits)
         self.sync()
         with self.single_thread():
             for peer in self.static_range(t.splits):
                 self.mbarrier.arrive(self.cluster.map_shared_addr(drained, peer))
         self.mbarrier.wait(drained, 0)
 
-        for at in self.static_range(0, t.tokens, TOKEN_UNIT):
-            inbox.send(acc.read(slice(at, at + TOKEN_UNIT)), at // share, rank, token=at % share)
-        owned = min(t.tokens - rank * share, share)
-        if owned > 0:
-            total = inbox.total(owned)
-            for at in self.static_range(0, share, TOKEN_UNIT):
-                if at < owned:
-                    self.finish(total[:, at : at + TOKEN_UNIT], token + rank * share + at, row)
+        for owner, share in enumerate(shares):
+            if rank != owner:
+                inbox.send(acc.read(share), owner, rank if rank < owner else rank - 1)
+        for owner, share in enumerate(shares):
+            if rank == owner:
+                self.finish(inbox.total(share.stop - share.start, acc.read(share)), token + share.start, row)

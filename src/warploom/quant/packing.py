@@ -1,8 +1,9 @@
 """The order of 4-bit codes in 32-bit words: as checkpoints store them, and as the kernels read them.
 
 The kernels' unit is a tile of 16 rows by 128 of K, in 256 words. Word `128*(s//4) + 4*(4*g+t) + s%4` holds in nibble
-`r + 2*c + 4*e` the code of row `g + 8*r` and k = `16*s + 8*c + 2*t + e`. So lane `4*g + t` loads 16 bytes at a time,
+`r + 2*c + 4*e` the code of row `2*g + r` and k = `16*s + 8*c + 2*t + e`. So lane `4*g + t` loads 16 bytes at a time,
 each word is its A fragment for MMA step `s`, and a shift and a mask turn nibbles i and i + 4 into one A register.
+A lane's two rows are neighbours, so one load brings both scales and one store takes both results.
 """
 
 import torch
@@ -26,7 +27,7 @@ def pack_tiles(codes: Tensor) -> Tensor:
     """uint8 [N, K] to int32 [ceil(K/128), ceil(N/16), 256]."""
     codes = pad_to_multiples(codes, TILE_N, TILE_K)
     n_tiles, k_tiles = codes.shape[0] // TILE_N, codes.shape[1] // TILE_K
-    upper, lower = codes.reshape(n_tiles, 2, 8, k_tiles, 2, 4, 2, 4, 2).unbind(1)
+    upper, lower = codes.reshape(n_tiles, 8, 2, k_tiles, 2, 4, 2, 4, 2).unbind(2)
     pairs = torch.add(upper, lower, alpha=16)  # a byte for each (n, g, k, s//4, s%4, c, t, e)
     return pairs.permute(2, 0, 3, 1, 6, 4, 7, 5).reshape(k_tiles, n_tiles, 4 * TILE_WORDS).view(torch.int32)
 
@@ -36,7 +37,7 @@ def unpack_tiles(words: Tensor) -> Tensor:
     k_tiles, n_tiles, _ = words.shape
     pairs = words.view(torch.uint8).view(k_tiles, n_tiles, 2, 8, 4, 4, 2, 2).permute(1, 3, 0, 2, 5, 7, 4, 6)
     pairs = pairs.reshape(n_tiles, 8, k_tiles * TILE_K)
-    return torch.cat([pairs & 15, pairs >> 4], dim=1).view(n_tiles * TILE_N, k_tiles * TILE_K)
+    return torch.stack([pairs & 15, pairs >> 4], dim=2).view(n_tiles * TILE_N, k_tiles * TILE_K)
 
 
 def pack_rows(codes: Tensor) -> Tensor:
