@@ -7,6 +7,7 @@ static unsigned host_words[1024];
 static pthread_barrier_t host_block_barrier, host_wave_barriers[16];
 extern "C" { alignas(1024) char memory[64 << 10]; }
 
+#define amdgpu_flat_work_group_size(...)
 #define __builtin_amdgcn_workitem_id_x() host_thread
 #define __builtin_amdgcn_workgroup_id_x() host_block[0]
 #define __builtin_amdgcn_workgroup_id_y() host_block[1]
@@ -23,6 +24,15 @@ static unsigned __builtin_amdgcn_ds_bpermute(int byte, unsigned word) {
   __builtin_amdgcn_wave_barrier();
   return word;
 }
+
+struct HostBuffer { char* base; unsigned bytes; };
+#define __builtin_amdgcn_make_buffer_rsrc(base, stride, bytes, flags) HostBuffer{base, bytes}
+#define HOST_BUFFER_LOAD(T, buffer, offset) (unsigned(offset) < buffer.bytes ? *(T*)(buffer.base + (offset)) : T(0))
+#define __builtin_amdgcn_raw_buffer_load_b8(buffer, offset, ...) HOST_BUFFER_LOAD(u8, buffer, offset)
+#define __builtin_amdgcn_raw_buffer_load_b16(buffer, offset, ...) HOST_BUFFER_LOAD(u16, buffer, offset)
+#define __builtin_amdgcn_raw_buffer_load_b32(buffer, offset, ...) HOST_BUFFER_LOAD(u32, buffer, offset)
+#define __builtin_amdgcn_raw_buffer_load_b64(buffer, offset, ...) HOST_BUFFER_LOAD(u32x2, buffer, offset)
+#define __builtin_amdgcn_raw_buffer_load_b128(buffer, offset, ...) HOST_BUFFER_LOAD(u32x4, buffer, offset)
 
 static void host_call();
 

@@ -28,7 +28,7 @@ class Target:
 _AMPERE = frozenset({"cp.async", "ldmatrix", "mma", "mbarrier", "named_barriers"})
 _ADA = _AMPERE | {"fp8"}
 _BULK = _ADA | {"stmatrix", "tma", "cluster", "dependent_launch", "elect"}
-_CDNA = frozenset({"mfma"})
+_CDNA = frozenset({"mfma", "buffer_loads"})
 
 TARGETS = {
     target.name: target

@@ -72,6 +72,7 @@ class WarpPlan(Plan):
     swapped: bool  # the instruction computes the transpose, which leaves each lane with neighbours along a row
     pack: int
     warps: RegisterLayout  # over the batch, M and N
+    interleaved: tuple[int, int] = (1, 1)  # along M and N, how many of a warp's instructions take turns
 
     @property
     def fragments(self) -> tuple[RegisterLayout, RegisterLayout, RegisterLayout]:
@@ -98,11 +99,15 @@ class WarpPlan(Plan):
             return layout.collapse([*batch, 1, n] if side else [*batch, m, 1])
 
         along_k = local(steps, 1) if side else local(1, steps)
-        return without_other(self.warps) * along_k * without_other(self.repeats) * self.fragments[side]
+        layout = without_other(self.warps) * along_k * without_other(self.repeats) * self.fragments[side]
+        return self._woven(layout, side)
+
+    def _woven(self, layout: RegisterLayout, side: int) -> RegisterLayout:
+        return layout.interleave(len(layout.shape) - 2 + side, self.fragments[2].shape[side], self.interleaved[side])
 
     @property
     def total(self) -> RegisterLayout:
-        return self.warps * self.repeats * self.fragments[2]
+        return self._woven(self._woven(self.warps * self.repeats * self.fragments[2], 0), 1)
 
     def demands(self) -> list[tuple[Tile, RegisterLayout]]:
         operands = [(tile, self.operand(side, self.steps)) for side, tile in enumerate((self.op.a, self.op.b))]
@@ -180,7 +185,16 @@ def _warp_plan(op: Gemm, target: Target) -> WarpPlan:
     grids = itertools.product(divisors(m // atom_m), divisors(n // atom_n))
     rows, columns = max((grid for grid in grids if warps % math.prod(grid) == 0), key=merit)
     spread = replicated(warps // (rows * columns)) * spatial(*over_batch, rows, columns)
-    return WarpPlan(op, atom, target.vendor == "amd", pack, spread)
+    if target.vendor == "nvidia":
+        return WarpPlan(op, atom, False, pack, spread)
+
+    def turns(operand: Tile | Window, side: int, repeats: int) -> int:
+        """LDS cannot transpose, so if K is not contiguous, one wide load serves several instructions instead."""
+        across = isinstance(operand, Window) and operand.contiguous_axis == len(batch) + side
+        return math.gcd(repeats, 16 // dtype.nbytes) if across else 1
+
+    interleaved = turns(op.a, 0, m // atom_m // rows), turns(op.b, 1, n // atom_n // columns)
+    return WarpPlan(op, atom, True, pack, spread, interleaved)
 
 
 # ---- Four warps together: wgmma

@@ -8,10 +8,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from warploom.compiler.context import Held, Lowering
-from warploom.dtypes import DataType, int8, unsigned
+from warploom.dtypes import DataType, int8, int32, unsigned
 from warploom.ir.core import Run
 from warploom.ir.expr import Element, Expr, as_expr, cast, fit, index
 from warploom.ir.memory import BarrierRef, GlobalMemory, Window
+from warploom.isa.buffer import REACH, BufferLoad
 from warploom.isa.cp_async import CopyAsync
 from warploom.isa.machine import Address
 from warploom.isa.memory import AtomicAdd, Load, LoadMatrix, Store, StoreAsync, StoreMatrix
@@ -86,6 +87,15 @@ def _move_matrices(
     b.emit(kind(held.run(i, matrices * per_word), address, transpose, count=words // matrices))
 
 
+def _buffer_offset(b: Lowering, window: Window, position: Sequence[Expr | int]) -> Expr | None:
+    """Bytes from the window's corner, if the strides are known to keep them within a buffer's reach."""
+    if not b.target.has("buffer_loads") or not isinstance(window.memory, GlobalMemory):
+        return None
+    offset = window.memory.distance(window.along_memory(position))
+    least, most = offset.bounds
+    return cast(offset, int32) if 0 <= least <= most < REACH else None
+
+
 def load(b: Lowering, window: Window, layout: RegisterLayout, into: Held | None = None) -> Held:
     """Gives each thread the elements that `layout` says, though perhaps in another order. Uses `into` if it can."""
     form = _matrix_form(b, window, layout) if b.target.has("ldmatrix") else None
@@ -97,7 +107,12 @@ def load(b: Lowering, window: Window, layout: RegisterLayout, into: Held | None 
     else:
         count = ordered.num_registers // length
         i = index(count)
-        b.emit(Load(_vector(held, i, length), *_place(b, window, ordered, i * length), count=count))
+        address, inside = _place(b, window, ordered, i * length)
+        if (offset := _buffer_offset(b, window, ordered.position(b.group.thread, i * length))) is not None:
+            corner = _address(window, [0] * len(window.shape))
+            b.emit(BufferLoad(_vector(held, i, length), corner, offset, inside, count=count))
+        else:
+            b.emit(Load(_vector(held, i, length), address, inside, count=count))
     return held
 
 

@@ -30,11 +30,14 @@ def _short(address: Address) -> str:
     return address.space.replace("shared::", "")
 
 
+def hip_type(operand: Run | Element) -> str:
+    width = width_of(operand)
+    return f"u{8 * width}" if width <= 4 else f"u32x{width // 4}"
+
+
 def _hip_pointer(address: Address, operand: Run | Element) -> str:
     """A pointer type for the access, in the right address space."""
-    width = width_of(operand)
-    element = f"u{8 * width}" if width <= 4 else f"u32x{width // 4}"
-    return f"{'GLOBAL' if address.pointer else 'LDS'} {element}*"
+    return f"{'GLOBAL' if address.pointer else 'LDS'} {hip_type(operand)}*"
 
 
 @dataclass(eq=False)

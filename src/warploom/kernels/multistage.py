@@ -17,6 +17,7 @@ from warploom.pipeline import Epilogue, Load, banded_tile, chiplet_order, pipeli
 from warploom.runtime.script import Script
 
 BAND = 8
+COMPACT = 1 << 20  # with such strides a tile lies within the reach of 32-bit offsets
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Matrix:
     dtype: DataType
     contiguous: int | None  # the axis of stride 1: -2 or -1
     vector: int = 1  # divides that axis's size and the other strides
+    compact: bool = True  # the strides within a matrix are below COMPACT
 
     @property
     def aligned(self) -> bool:
@@ -103,6 +105,9 @@ class MultistageGemm(Script):
         return [*self.digits(rest, sizes[:-1]), last]
 
     def matrices(self, pointer: Any, known: Matrix, shape: Sequence[Any], strides: Sequence[Any]) -> GlobalTensor:
+        for stride in strides[-2:] if known.compact else ():
+            self.assume(stride >= 0)
+            self.assume(stride < COMPACT)
         if known.contiguous is not None:
             before, after = strides[: known.contiguous], strides[known.contiguous :][1:]
             for size in shape[known.contiguous], *before, *after:

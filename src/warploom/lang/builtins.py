@@ -95,7 +95,7 @@ class Builtins(TileArithmetic):
         return static_range(*bounds)
 
     def assume(self, condition: Any) -> None:
-        """Promises `n % c == 0`, `n >= c` or `n > c` of an integer parameter. Every launch checks it."""
+        """Promises `n % c == 0`, or a bound such as `n > c`, of an integer parameter. Every launch checks it."""
         if not isinstance(condition, Scalar):
             return self.static_assert(condition, "this assumption is false")
         b, promise = builder(), inlined(condition.expr)
@@ -104,13 +104,18 @@ class Builtins(TileArithmetic):
         match promise:
             case Const(1):
                 return None
+            case Apply(op.AND | op.SELECT, (first, second, *rest), t.boolean) if rest in ([], [first]):  # `&`, `and`
+                self.assume(Scalar(first))
+                return self.assume(Scalar(second))
             case Apply(op.EQ, (Apply(op.MOD, (Var() as n, Const(c))), Const(0))) if n in b.kernel.scalars:
                 n.divisor = math.lcm(n.divisor, c)
             case Apply(op.LE | op.LT as relation, (Const(c), Var() as n)) if n in b.kernel.scalars:
                 n.known = (builtins.max(n.bounds[0], c + (relation is op.LT)), n.bounds[1])
+            case Apply(op.LE | op.LT as relation, (Var() as n, Const(c))) if n in b.kernel.scalars:
+                n.known = (n.bounds[0], builtins.min(n.bounds[1], c - (relation is op.LT)))
             case _:
                 raise CompileError(
-                    "`assume` takes `n % c == 0`, `n >= c` or `n > c`, for a parameter n and a constant c"
+                    "`assume` takes `n % c == 0` or a bound such as `n > c`, for a parameter n and a constant c"
                 )
         b.kernel.assumptions.append((promise, b.span))
 
@@ -242,19 +247,16 @@ class Builtins(TileArithmetic):
                 f"a {dtype}{list(sizes)} tile does not fit the {b.target.shared_bytes} bytes of shared memory "
                 f"on {b.target}: use smaller tiles or fewer stages"
             )
-        layout = expect(layout or default_shared_layout(dtype, sizes), SharedLayout, "layout")
-        if (layout.shape, layout.element_bytes) != (sizes, dtype.nbytes):
-            raise CompileError(f"the layout is not that of a {dtype}{list(sizes)} tile")
-        memory = b.allocate_shared(dtype, layout)
-        if alias is not None:
-            memory.alias_of = expect(alias, SharedTensor, "alias").memory
-            if layout.nbytes > alias.memory.layout.nbytes:
-                raise CompileError(f"{layout.nbytes} bytes cannot lie over a tile of {alias.memory.layout.nbytes}")
-        return SharedTensor(Window(memory, (as_expr(0),) * len(sizes), tuple(builtins.range(len(sizes))), sizes))
+        memory = b.allocate_shared(dtype, default_shared_layout(dtype, sizes))
+        memory.alias_of = None if alias is None else expect(alias, SharedTensor, "alias").memory
+        tile = SharedTensor(Window(memory, (as_expr(0),) * len(sizes), tuple(builtins.range(len(sizes))), sizes))
+        tile.lay_out(layout or memory.layout)
+        return tile
 
     def free_shared(self, tensor: SharedTensor) -> None:
         """Lets later tiles reuse the memory. It adds no barrier."""
-        builder().kernel.shared_events.append(("free", expect(tensor, SharedTensor, "tensor").memory))
+        expect(tensor, SharedTensor, "tensor").memory.freed = True
+        builder().kernel.shared_events.append(("free", tensor.memory))
 
     def register_tensor(
         self,

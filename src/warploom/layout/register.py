@@ -225,6 +225,22 @@ class RegisterLayout:
             return None
         return RegisterLayout(self.shape, self.threads, (*first, *(d for d in digits if d not in first)))
 
+    def interleave(self, axis: int, width: int, ways: int) -> RegisterLayout:
+        """Along `axis`, each `ways` neighbouring stretches of `width` elements take turns, an element at a time."""
+
+        def woven(digits: Sequence[Digit]) -> tuple[Digit, ...]:
+            narrow = _cut(digits, axis, width)
+            parts = narrow and _cut(narrow, axis, width * ways)
+            assert parts is not None, "the stretches must be whole digits"
+            return tuple(
+                d._replace(stride=d.stride * ways if d.stride < width else d.stride // width)
+                if d.axis == axis and d.stride < width * ways
+                else d
+                for d in parts
+            )
+
+        return self if ways == 1 else RegisterLayout(self.shape, woven(self.threads), woven(self.registers))
+
     def repack(self, length: int) -> RegisterLayout | None:
         """The layout after the bits of each row of the last axis are read as `length` elements."""
         axis, old = len(self.shape) - 1, self.shape[-1]

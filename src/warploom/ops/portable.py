@@ -7,7 +7,7 @@ from functools import cache, lru_cache
 
 import torch
 
-from warploom.kernels.multistage import Matrix, MultistageGemm, Operands, Tiling
+from warploom.kernels.multistage import COMPACT, Matrix, MultistageGemm, Operands, Tiling
 from warploom.lang.values import cdiv
 from warploom.runtime.arguments import FROM_TORCH
 from warploom.targets import Target
@@ -51,10 +51,11 @@ def _geometry(tensor: torch.Tensor) -> tuple[list[int], list[int]]:
 def _matrix(tensor: torch.Tensor) -> Matrix:
     dtype, (shape, sizes) = FROM_TORCH[tensor.dtype], _geometry(tensor)
     contiguous = next((axis for axis in (-1, -2) if sizes[axis] == 1), None)
+    compact = max(sizes[-2:]) < COMPACT
     if contiguous is None or not tensor.numel() or not all(sizes) or tensor.data_ptr() % 16:
-        return Matrix(dtype, contiguous)
+        return Matrix(dtype, contiguous, 1, compact)
     sizes[contiguous] = shape[contiguous]
-    return Matrix(dtype, contiguous, math.gcd(16 // dtype.nbytes, *sizes))
+    return Matrix(dtype, contiguous, math.gcd(16 // dtype.nbytes, *sizes), compact)
 
 
 def describe(
