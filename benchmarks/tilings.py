@@ -20,7 +20,8 @@ import numpy as np
 import torch
 
 import warploom as wl
-from warploom.cli import shapes, timing
+from warploom.cli import shapes
+from warploom.runtime import timing
 from warploom.kernels.hopper import Operands, Tiling
 from warploom.ops import hopper
 from warploom.ops.hopper_tilings import Rates, microseconds, tilings

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from warploom.cli.timing import compare, sets_needed
+from warploom.runtime.timing import compare, sets_needed
 from warploom.runtime.modes import precompile
 
 STEPS = sorted((Path(__file__).parents[1] / "examples" / "tutorial").glob("step*.py"))

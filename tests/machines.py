@@ -26,6 +26,7 @@ def on(*names):
 
 
 also_on_host = on(*MAIN_TARGETS, "host", GPU)
+on_both = on("sm_90a", "gfx942", GPU)  # one target from each vendor
 on_nvidia = on("sm_80", "sm_90a", "sm_100a", GPU)
 on_hopper = on("sm_90a", GPU)
 

@@ -36,7 +36,7 @@ from warploom.lang.builtins import Class
 from warploom.lang.values import RegisterTensor, cdiv
 from warploom.lang.views import GlobalTensor, SharedTensor
 from warploom.nn import convert_model, from_pretrained, parallelize_model, quantize_model, warm_up
-from warploom.ops import fp8_linear, linear, matmul
+from warploom.ops import compat, fp8_linear, linear, matmul, tuning
 from warploom.quant import Fp8Weight, Int4Weight, load_weight, quantize, save_weight
 from warploom.runtime.modes import dependent_launch, simulate
 from warploom.runtime.script import Script, autotune

@@ -7,7 +7,8 @@ import torch
 from typer.testing import CliRunner
 
 import warploom as wl
-from warploom.cli import bench, timing
+from warploom.cli import bench
+from warploom.runtime import timing
 from warploom.cli.contenders import SUITES
 from warploom.cli.main import app
 from warploom.cli.problems import W4A16, Fp8, Problem, WrongResult

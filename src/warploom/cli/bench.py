@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-from warploom.cli import timing
+from warploom.runtime import timing
 from warploom.cli.contenders import SUITES, Contender
 from warploom.cli.problems import Problem
 from warploom.cli.results import OURS, Report, Result

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 
 from warploom.ir.core import Assign, Block, For, If, Let, Loop, Scope, Statement, all_blocks, walk
-from warploom.ir.expr import Expr, Var, substitute
+from warploom.ir.expr import MAX_DEPTH, Expr, Var, substitute
 from warploom.ir.kernel import Kernel
 from warploom.ir.tiles import Compute, Gemm, Insert, NewTile, Producer, Tile, TileOp
 
@@ -48,7 +48,8 @@ def fuse_elementwise(kernel: Kernel) -> None:
                     doomed |= {producer, fresh[tile]}
             if isinstance(statement, Producer) and statement.target in fresh and mentions[statement.target] == 3:
                 if isinstance(statement, Compute) and not (statement.target.name or statement.target.layout):
-                    pending[statement.target] = statement
+                    if statement.value.depth < MAX_DEPTH:
+                        pending[statement.target] = statement
             elif not isinstance(statement, NewTile | Let):
                 pending.clear()  # it may overwrite an operand
         block[:] = [statement for statement in block if statement not in doomed]

@@ -19,6 +19,8 @@ from warploom.dtypes import DataType, boolean, float32, int32, int64
 from warploom.ir import operators as op
 from warploom.ir.operators import Operator
 
+MAX_DEPTH = 100  # passes recurse over expressions, so a longer chain is cut at a variable
+
 
 class Expr:
     dtype: DataType
@@ -38,6 +40,12 @@ class Expr:
     def multiple(self) -> int:
         """A number that divides every value; 0 if the value is 0."""
         return 1
+
+    @cached_property
+    def depth(self) -> int:
+        """How deeply it nests, counting the definitions of its variables."""
+        parts = [self.value] if isinstance(self, Var) and self.value else self.operands
+        return 1 + max((part.depth for part in parts), default=0)
 
     def walk(self) -> Iterator[Expr]:
         yield self
@@ -109,7 +117,7 @@ class Var(Expr):
 
     @staticmethod
     def naming(name: str, value: Expr) -> Var:
-        return Var(name, value.dtype, value.bounds, value.multiple, value)
+        return Var(name, value.dtype, value.bounds, value.multiple, value if value.depth < MAX_DEPTH else None)
 
 
 class Special(Var):

@@ -39,6 +39,7 @@ class SharedMemory:
     span: Span | None
     name: str = ""
     alias_of: SharedMemory | None = None
+    freed: bool = field(init=False, default=False)
     base: Var = field(init=False)
     start: int = field(init=False, default=0)
 

@@ -34,6 +34,7 @@ class CopyAsync(Instruction):
     inside: Expr
     mask: Expr
     evict: str | None
+    operation = "a `copy_async`"
 
     def text(self, c: Writer) -> str:
         policy, modifier, operand = cache_hint(self.evict)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
@@ -28,15 +29,22 @@ def sum_type(dtype: DataType) -> DataType:
     return t.float32 if dtype.is_float else t.int32
 
 
+@cache
+def _places(layout: RegisterLayout) -> tuple[np.ndarray, np.ndarray]:
+    """The element that each [lane, register] holds, and a holder of each element, all numbered in row-major order."""
+    elements = np.ravel_multi_index(tuple(layout.table), layout.shape)
+    return elements, np.unique(elements, return_index=True)[1]
+
+
 def gather(data: np.ndarray, dtype: DataType, layout: RegisterLayout) -> np.ndarray:
     """From bytes by [lane, i] to matrices by [i], in the type that they are summed in."""
-    matrices = np.empty((data.shape[1], *layout.shape), sum_type(dtype).numpy)
-    matrices[:, *layout.table] = data.view(dtype.numpy).swapaxes(0, 1)
-    return matrices
+    values = data.view(dtype.numpy).swapaxes(0, 1).reshape(data.shape[1], -1).take(_places(layout)[1], axis=1)
+    return values.astype(sum_type(dtype).numpy, copy=False).reshape(-1, *layout.shape)
 
 
 def scatter(matrices: np.ndarray, layout: RegisterLayout) -> np.ndarray:
-    return np.ascontiguousarray(matrices[:, *layout.table].swapaxes(0, 1)).view(np.uint8)
+    values = matrices.reshape(len(matrices), -1).take(_places(layout)[0], axis=1)
+    return np.ascontiguousarray(values.swapaxes(0, 1)).view(np.uint8)
 
 
 @dataclass(frozen=True)

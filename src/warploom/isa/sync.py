@@ -78,7 +78,7 @@ class FenceProxy(Instruction):
         return c.ptx(f"fence_proxy_{self.space}", f"fence.proxy.async.{self.space.replace('shared', 'shared::cta')};")
 
     def run(self, warp: Machine) -> None:
-        warp.fence_proxy()
+        warp.fence_proxy(self.space)
 
 
 @dataclass(eq=False)

@@ -22,6 +22,12 @@ from warploom.layout.shared import apply_swizzle
 MAX_RANK, MAX_BOX = 5, 256
 
 
+def receivers(warp: Machine, multicast: Expr | None) -> list[int]:
+    """The ranks of the blocks in a multicast mask or, without one, the warp's own."""
+    blocks = 1 << warp.rank if multicast is None else warp.uniform(multicast)
+    return [rank for rank in range(16) if blocks >> rank & 1]
+
+
 @dataclass(eq=False)
 class BoxInstruction(Instruction):
     map: MapParameter
@@ -67,6 +73,7 @@ class TmaLoad(BoxCopy):
     barrier: BarrierRef
     multicast: Expr | None
     evict: str | None
+    operation = "a TMA load"
 
     def text(self, c: Writer) -> str:
         box, operands = self.spelling()
@@ -86,8 +93,7 @@ class TmaLoad(BoxCopy):
     def run(self, warp: Machine) -> None:
         box, tensor = warp.tensor_map(self.map)
         (offsets, inside, width), pieces = self.elements(warp, box), self.pieces(warp, box)
-        blocks = 1 << warp.rank if self.multicast is None else warp.uniform(self.multicast)
-        ranks = [rank for rank in range(16) if blocks >> rank & 1]
+        ranks = receivers(warp, self.multicast)
         barriers = [warp.barrier(self.barrier, rank) for rank in ranks]
         for rank, barrier in zip(ranks, barriers, strict=True):
             data = warp.load(tensor, offsets, width, inside, barrier.stamp())
@@ -98,6 +104,8 @@ class TmaLoad(BoxCopy):
 @dataclass(eq=False)
 class TmaStore(BoxCopy):
     """Drops what lies outside the tensor."""
+
+    operation = "a TMA store"
 
     def text(self, c: Writer) -> str:
         box, operands = self.spelling()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 from warploom.dtypes import DataType, float32
@@ -33,6 +33,7 @@ class Wgmma(Instruction):
     b: Descriptor
     total: Run
     accumulate: Expr
+    operation = "a wgmma"
 
     def text(self, c: Writer) -> str:
         kind, shape = PTX_TYPES[self.dtype], f"m64n{self.n}k{256 // self.dtype.bits}"
@@ -50,11 +51,15 @@ class Wgmma(Instruction):
             accumulate=self.accumulate,
         )
 
+    @cached_property
+    def used(self) -> frozenset[Registers]:
+        return self.registers()
+
     def claims(self) -> frozenset[Registers]:
         return frozenset()  # products may follow one another on the same registers
 
     def run(self, warp: Machine) -> None:
-        batches, used = warp.batches("wgmma", warps=4), self.registers()
+        batches, used = warp.batches("wgmma", warps=4), self.used
         if unfenced := used & warp.unfenced:
             name = min(registers.name for registers in unfenced)
             raise warp.fault(

@@ -17,7 +17,6 @@ from warploom.lang.context import axis_of, constant_int, data_type, emit
 from warploom.lang.values import RegisterTensor, Scalar, Value, elementwise, operate, select, to_expr
 from warploom.lang.views import SharedTensor, expect
 from warploom.layout.register import RegisterLayout
-from warploom.layout.shared import SharedLayout
 
 Out = RegisterTensor | None
 Dims = int | Sequence[int] | None
@@ -75,13 +74,13 @@ class TileArithmetic:
         emit(tiles.Reinterpret, result.expr, expect(x, RegisterTensor, "x").expr, layout is None)
         return result
 
-    def annotate_layout(self, tensor: RegisterTensor | SharedTensor, layout: RegisterLayout | SharedLayout) -> None:
-        """Pins a register tile's layout, which is otherwise inferred."""
+    def annotate_layout(self, tensor: RegisterTensor | SharedTensor, layout: Any) -> None:
+        """Pins a tile's layout, which is otherwise inferred."""
         if isinstance(tensor, SharedTensor):
-            raise CompileError("give a shared tile its layout when allocating it: `shared_tensor(..., layout=...)`")
+            return tensor.lay_out(layout)
         if expect(layout, RegisterLayout, "layout").shape != expect(tensor, RegisterTensor, "tensor").shape:
             raise CompileError(f"a layout of shape {list(layout.shape)} does not fit {tensor!r}")
-        tensor.expr.layout = expect(layout, RegisterLayout, "layout")
+        tensor.expr.layout = layout
 
     # ---- Axes. No data moves.
 

@@ -30,7 +30,7 @@ class Cell:
 
 class ScalarCell(Cell):
     def __init__(self, name: str, value: Any, dtype: DataType | None = None) -> None:
-        self.var = Var(name, dtype or common_type(value))
+        self.var, self.declared = Var(name, dtype or common_type(value)), dtype is not None
         builder().emit(Let(self.var, coerce(scalar(value), self.var.dtype)))
 
     def read(self) -> Scalar:
@@ -39,6 +39,12 @@ class ScalarCell(Cell):
         return Scalar(snapshot)
 
     def write(self, value: Any) -> None:
+        if not self.declared and isinstance(value, Scalar) and value.dtype.bits > self.var.dtype.bits:
+            name = self.var.name
+            raise CompileError(
+                f"`{name}` began as {self.var.dtype}, and would lose bits of {value!r}: "
+                f"declare it as `{name}: {value.dtype} = ...`, or convert with `.to({self.var.dtype})`"
+            )
         builder().emit(Assign(self.var, coerce(scalar(value), self.var.dtype)))
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from warploom.dtypes import DataType
 from warploom.errors import CompileError
 from warploom.ir.builder import Builder
+from warploom.ir.memory import SharedMemory, Window
 from warploom.ir.tiles import TileOp
 
 TRACING: ContextVar[Builder] = ContextVar("tracing")
@@ -24,6 +25,9 @@ def builder() -> Builder:
 
 def emit(kind: type[TileOp], *operands: Any, **named: Any) -> None:
     """Adds a tile operation of the current thread group."""
+    for memory in (operand.memory for operand in operands if isinstance(operand, Window)):
+        if isinstance(memory, SharedMemory) and memory.freed:
+            raise CompileError(f"`{memory.name or 'the tile'}` has been freed: call `free_shared` after its last use")
     builder().emit(kind(*operands, **named, group=builder().group))
 
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
+from itertools import islice
 from types import MethodType
 from typing import Any
 
@@ -26,6 +27,11 @@ from warploom.lang.values import RegisterTensor, Scalar, Value, common_type, ope
 
 MAX_CALL_DEPTH = 40
 
+
+def _contains(item: Any, items: Any) -> Any:
+    return reduce(operator.or_, (item == one for one in items), False) if isinstance(item, Value) else item in items
+
+
 OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv,
     ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.Pow: operator.pow, ast.MatMult: operator.matmul,
@@ -33,8 +39,8 @@ OPERATORS: dict[type, Callable[..., Any]] = {
     ast.BitXor: operator.xor, ast.USub: operator.neg, ast.UAdd: operator.pos, ast.Invert: operator.invert,
     ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt,
     ast.GtE: operator.ge, ast.Is: operator.is_, ast.IsNot: operator.is_not,
-    ast.In: lambda item, items: item in items,
-    ast.NotIn: lambda item, items: item not in items,
+    ast.In: _contains,
+    ast.NotIn: lambda item, items: _contains(item, items) == 0,
     ast.Not: lambda value: value == 0 if isinstance(value, Value) else not value,
 }
 
@@ -92,6 +98,7 @@ class Evaluator:
         self.frame = Frame("", {})
         self.caller: Span | None = None
         self.depth = 0
+        self.copies = 1  # of the current line, by the unrolled loops around it
         # The run-time block in which each list, or attribute, was made. Each entry keeps its owner alive.
         self.births: dict[tuple[int, str], tuple[Any, Block]] = {}
 
@@ -197,6 +204,8 @@ class Evaluator:
         declared = inspect.getattr_static(type(owner), name, None)
         if isinstance(declared, property) and (getter := self.inlinable(declared.fget)):
             return getter(owner)
+        if isinstance(owner, super) and name == "__call__" and hasattr(owner, "_body"):  # a parent's kernel
+            return MethodType(owner._body, self.frame.read("<first argument>"))
         value = getattr(owner, name)
         return value.read() if isinstance(value, Cell) else value
 
@@ -290,21 +299,30 @@ class Evaluator:
             result.update(self.value(node) if key is None else {key: self.value(node)})
         return result
 
-    def unrolled(self, items: Any) -> Iterator[Any]:
-        for number, item in enumerate(items):
-            if number == MAX_UNROLL:
-                raise CompileError(f"cannot unroll more than {MAX_UNROLL} times: use `range` for a run-time loop")
-            yield item
+    @contextmanager
+    def unrolling(self, iterable: Any) -> Iterator[list[Any]]:
+        outer, items = self.copies, list(islice(iterable, MAX_UNROLL + 1))
+        if outer * len(items) > MAX_UNROLL:
+            raise CompileError(
+                f"this line would be unrolled more than {MAX_UNROLL} times, counting the loops around it: "
+                "use `range` for a run-time loop"
+            )
+        self.copies *= len(items)
+        try:
+            yield items
+        finally:
+            self.copies = outer
 
     def comprehension(self, element: ast.expr, clauses: list[ast.comprehension]) -> list[Any]:
         if not clauses:
             return [self.value(element)]
         results = []
-        for item in self.unrolled(self.value(clauses[0].iter)):
-            with self.inside(Frame(self.frame.file, self.frame), self.caller):
-                self.bind(clauses[0].target, item, local=True)
-                if all(self.value(test) for test in clauses[0].ifs):
-                    results += self.comprehension(element, clauses[1:])
+        with self.unrolling(self.value(clauses[0].iter)) as items:
+            for item in items:
+                with self.inside(Frame(self.frame.file, self.frame), self.caller):
+                    self.bind(clauses[0].target, item, local=True)
+                    if all(self.value(test) for test in clauses[0].ifs):
+                        results += self.comprehension(element, clauses[1:])
         return results
 
     def choose(self, test: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:

@@ -235,9 +235,13 @@ class Interpreter(Evaluator):
                     self.statements(node.body)
 
             return self.iterate(items, body)
+        with self.unrolling(items) as values:
+            self.unrolled_loop(node, values)
+
+    def unrolled_loop(self, node: ast.For, items: list[Any]) -> None:
         self.frame.loops.append("unrolled")
         try:
-            for item in self.unrolled(items):
+            for item in items:
                 self.bind(node.target, item, local=True)
                 try:
                     self.statements(node.body)
@@ -258,8 +262,9 @@ class Interpreter(Evaluator):
             with self.builder.into(loop.body):
                 body(Scalar(loop.var))
         else:
-            for item in self.unrolled(items):
-                body(item)
+            with self.unrolling(items) as values:
+                for item in values:
+                    body(item)
 
     def counted_loop(self, items: Range) -> core.For:
         bounds = [index_expr(bound, wide=True) for bound in (items.start, items.stop, items.step)]
@@ -268,7 +273,7 @@ class Interpreter(Evaluator):
         if step == Const(0, dtype):
             raise CompileError("a range's step cannot be 0")
         if items.unroll == "all" and isinstance(trips := (stop - start) // step, Const) and trips.value > MAX_UNROLL:
-            raise CompileError(f"cannot unroll {trips.value} times: the limit is {MAX_UNROLL}")
+            raise CompileError(f"cannot unroll {trips.value} times: the limit is {MAX_UNROLL}; give `unroll` a factor")
         self.builder.check(apply(op.NE, step, 0), "a range's step cannot be 0")
         low = start.bounds[0] if step.bounds[0] >= 0 else min(start.bounds[0], stop.bounds[0] + 1)
         high = start.bounds[1] if step.bounds[1] <= 0 else stop.bounds[1] - 1

@@ -14,7 +14,7 @@ from warploom.errors import CompileError
 from warploom.ir import operators as op
 from warploom.ir import tiles
 from warploom.ir.core import If
-from warploom.ir.expr import Const, Expr, Var, apply, as_expr, cast, const
+from warploom.ir.expr import MAX_DEPTH, Const, Expr, Var, apply, as_expr, cast, const
 from warploom.ir.operators import Operator
 from warploom.ir.tiles import Tile
 from warploom.lang.context import axis_of, builder, constant_int, data_type, emit
@@ -79,6 +79,9 @@ class Value:
     def __abs__(self) -> Any:
         return operate(op.ABS, self)
 
+    def __round__(self) -> Any:
+        return operate(op.ROUND, self).to(t.int32) if self.dtype.is_float else +self
+
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return self // other, self % other
 
@@ -90,6 +93,9 @@ class Value:
 
     def __bool__(self) -> bool:
         raise CompileError(f"{self!r} is not known when compiling, but a constant is needed here")
+
+    def __float__(self) -> float:
+        raise CompileError(f"Python's `math` cannot take {self!r}: use `self.sqrt`, `self.exp` and the like")
 
     def __index__(self) -> int:
         raise CompileError(f"{self!r} cannot index a list or set a size: loop with `static_range` for a constant index")
@@ -150,7 +156,9 @@ class RegisterTensor(Value):
         return self.permute(*range(rank - 2), rank - 1, rank - 2)
 
     def reshape(self, *shape: int) -> RegisterTensor:
-        shape = tuple(constant_int(size, "a tile's size", 1) for size in shape)
+        """The same elements in row-major order. One size may be -1, for what is left."""
+        given = math.prod(constant_int(size, "a tile's size", 1) for size in shape if size != -1)
+        shape = tuple(math.prod(self.shape) // given if size == -1 else size for size in shape)
         if math.prod(shape) != math.prod(self.shape):
             raise CompileError(f"cannot reshape {self!r} to {list(shape)}")
         return self.copy() if shape == self.shape else self._reshaped(shape)
@@ -184,6 +192,9 @@ class RegisterTensor(Value):
         if math.prod(self.shape) > MAX_PRIVATE_ARRAY:
             raise CompileError(f"{self!r} is too large to unpack: the limit is {MAX_PRIVATE_ARRAY} elements")
         return [self[i] if len(self.shape) == 1 else self[i].tolist() for i in range(self.shape[0])]
+
+    def __len__(self) -> int:
+        return self.shape[0]
 
     def __iter__(self) -> Any:
         return iter(self.tolist())
@@ -335,7 +346,7 @@ def elementwise(function: Callable[..., Expr], *values: Any) -> Any:
     """Applies a function of expressions to scalars and tiles."""
     value = function(*(to_expr(value) for value in values))
     if not any(isinstance(operand, RegisterTensor) for operand in values):
-        return Scalar(value)
+        return Scalar(value if value.depth < MAX_DEPTH else builder().let("value", value))
     result = RegisterTensor(value.dtype, _broadcast(*values))
     emit(tiles.Compute, result.expr, value)
     return result
@@ -347,6 +358,8 @@ def operate(operator: Operator, *values: Any) -> Any:
         raise CompileError(f"bit operations need integers, not {dtype}: reinterpret the bits with `self.view`")
     if (operator in _REAL and not dtype.is_float) or (dtype.is_float and dtype.bits == 8):
         dtype = t.float32
+    elif operator in op.COMPARISONS and dtype.kind == "uint" and any(to_expr(v).bounds[0] < 0 for v in values):
+        dtype = dtype if dtype is t.uint64 else t.int64  # so that -1 is less than every unsigned value
     elif dtype.bits == 4:
         dtype = t.int8 if dtype is t.int4 else t.uint8
     elif dtype is t.boolean and operator not in (op.AND, op.OR, op.XOR, op.NOT, op.EQ, op.NE):
@@ -358,6 +371,8 @@ def operate(operator: Operator, *values: Any) -> Any:
 
 
 def select(condition: Any, then: Any, otherwise: Any) -> Any:
+    if isinstance(then, tuple) and isinstance(otherwise, tuple):
+        return tuple(select(condition, *pair) for pair in zip(then, otherwise, strict=True))
     dtype = common_type(then, otherwise)
     value = apply(op.SELECT, to_expr(condition, t.boolean), to_expr(then, dtype), to_expr(otherwise, dtype))
     return elementwise(lambda *_: value, condition, then, otherwise)

@@ -15,6 +15,7 @@ from warploom.ir.memory import GlobalMemory, SharedMemory, Window
 from warploom.isa.tma import MAX_RANK
 from warploom.lang.context import axis_of, emit
 from warploom.lang.values import RegisterTensor, Scalar, expand_key, index_expr, resolve_index
+from warploom.layout.shared import SharedLayout
 
 
 @dataclass(frozen=True, repr=False)
@@ -178,6 +179,16 @@ class SharedTensor:
 
     def item(self) -> Scalar:
         return load(self.whole).item()
+
+    def lay_out(self, layout: SharedLayout) -> None:
+        memory, under = self.memory, self.memory.alias_of
+        if self.shape != memory.layout.shape or list(self.whole.axes) != sorted(self.whole.axes):
+            raise CompileError("a layout belongs to a whole shared tile: give it to the tile, and not to a view of it")
+        if (expect(layout, SharedLayout, "layout").shape, layout.element_bytes) != (self.shape, self.dtype.nbytes):
+            raise CompileError(f"the layout is not that of {self!r}: build it from the same type and shape")
+        if under is not None and layout.nbytes > under.layout.nbytes:
+            raise CompileError(f"{layout.nbytes} bytes cannot lie over a tile of {under.layout.nbytes}: alias a larger one")
+        memory.layout, memory.base.divisor = layout, layout.alignment
 
 
 def expect(value: Any, kind: type[Any] | tuple[type[Any], ...], name: str) -> Any:

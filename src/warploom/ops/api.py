@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import torch
 
-from warploom.ops import operators
+from warploom.ops import choices, operators, replay
 from warploom.quant import Fp8Weight, Int4Weight
-from warploom.runtime.modes import precompile
+from warploom.runtime.modes import precompile, setting
 
 Tensor = torch.Tensor
 Weight = Tensor | Int4Weight | Fp8Weight
@@ -50,6 +51,15 @@ def fp8_linear(
 ) -> Tensor:
     """`x @ w.T` for e4m3 operands with fp32 scales, per 1x128 of `x` and per 128x128 of `w`. `out` keeps its own dtype."""
     return operators.FP8_LINEAR((x, x_scale, w, w_scale), out, out_dtype if out is None else None)
+
+
+@contextmanager
+def tuning() -> Iterator[None]:
+    """Inside, a product with shapes not yet tuned first times its likeliest configurations. The winner is kept in the
+    cache, and serves those shapes from then on: outside the block too, and in later processes."""
+    replay.forget()
+    with setting(choices.TUNING, True):
+        yield
 
 
 def warm_up(

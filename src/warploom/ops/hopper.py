@@ -9,6 +9,7 @@ import torch
 
 from warploom.kernels.hopper import HopperGemm, Operands, Tiling
 from warploom.lang.values import cdiv
+from warploom.ops.choices import SHORTLIST, pick
 from warploom.ops.hopper_tilings import clusters_at_once, microseconds, tilings
 from warploom.runtime.arguments import FROM_TORCH
 from warploom.targets import Target
@@ -22,8 +23,8 @@ def _jobs(t: Tiling, batches: int, m: int, n: int) -> int:
 
 
 @lru_cache(maxsize=4096)
-def choose(operands: Operands, batches: int, m: int, n: int, k: int, sms: int) -> Tiling:
-    return tilings(operands)[microseconds(operands, batches, m, n, k, sms).argmin()]
+def ranked(operands: Operands, batches: int, m: int, n: int, k: int, sms: int) -> list[Tiling]:
+    return [tilings(operands)[at] for at in microseconds(operands, batches, m, n, k, sms).argsort()[:SHORTLIST]]
 
 
 @cache
@@ -55,7 +56,7 @@ def hopper_product(
     """`a` is [batch, M, K] and `b` is [batch, N, K], both as TMA can load them."""
     (batches, m, n), k = out.shape, a.shape[2]
     operands = describe(a, b, bias, out, activation)
-    t = tiling or choose(operands, batches, m, n, k, target.sms)
+    t = tiling or pick(ranked(operands, batches, m, n, k, target.sms))
     jobs = _jobs(t, batches, m, n)
     # The fewest clusters that finish in the fewest waves.
     clusters = jobs if t.split_k > 1 else cdiv(jobs, cdiv(jobs, int(clusters_at_once(t.cluster, target.sms))))

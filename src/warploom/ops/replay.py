@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from warploom.ops import choices
 from warploom.runtime import modes
 
 MAX_RECORDINGS = 16384
@@ -51,13 +52,18 @@ def replayed(
     )
     recording = _RECORDINGS.get(key)
     if recording is None:
-        return _record(key, implementation, tensors, options)
+        with modes.setting(choices.WANTED, choices.winner(implementation, tensors, options)):
+            return _record(key, implementation, tensors, options)
     for shape, dtype in recording.temporaries:
         given.append(first.new_empty(shape, dtype=dtype))
         addresses.append(given[-1].data_ptr())
     for launch, places in recording.launches:
         launch([addresses[which] + offset for which, offset in places])
     return given[recording.result]
+
+
+def forget() -> None:
+    _RECORDINGS.clear()
 
 
 def _record(
@@ -80,7 +86,7 @@ def _record(
     # If arguments share memory, it may be unclear which of them a kernel was given. Such a call is not recorded.
     if all(len(owners(tensor)) == 1 for _, used in [*launches, (None, [result])] for tensor in used):
         if len(_RECORDINGS) == MAX_RECORDINGS:
-            _RECORDINGS.clear()
+            forget()
         steps = [
             (launch, [(owners(t)[0], t.data_ptr() - known[owners(t)[0]].data_ptr()) for t in used])
             for launch, used in launches

@@ -91,14 +91,19 @@ def as_buffer(name: str, tensor: torch.Tensor, initialised: bool = True) -> Buff
     size, axes = tensor.element_size(), list(zip(tensor.shape, tensor.stride(), strict=True))
     nbytes = size * (1 + sum((length - 1) * stride for length, stride in axes)) if math.prod(tensor.shape) else 0
     data = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage(), tensor.storage_offset() * size, (nbytes,))
+    owned = None
+    if tensor.numel() * size < nbytes:
+        owned = np.zeros(nbytes, np.uint8)
+        torch.from_numpy(owned).as_strided((*tensor.shape, size), (*(s * size for s in tensor.stride()), 1)).fill_(1)
 
     def describe(offset: int) -> str:
-        if not 0 <= offset < nbytes:
-            return f"element {offset // size} of `{name}`"
+        if not 0 <= offset < nbytes or (owned is not None and not owned[offset]):
+            form = f"shape {list(tensor.shape)}, strides {list(tensor.stride())}"
+            return f"element {offset // size} of `{name}` ({form})"
         position, rest = [0] * len(axes), offset // size
         for axis in sorted(range(len(axes)), key=lambda axis: -axes[axis][1]):
             if axes[axis][0] > 1 and axes[axis][1]:
                 position[axis], rest = divmod(rest, axes[axis][1])
         return f"`{name}`{position}"
 
-    return Buffer(tensor.data_ptr(), data.numpy(), describe, initialised)
+    return Buffer(tensor.data_ptr(), data.numpy(), describe, initialised, owned)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import itertools
+import linecache
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, ClassVar, TypeVar
@@ -77,6 +78,7 @@ class Script(Builtins, metaclass=_ScriptType):
     _tuner: Tuner
 
     def __init_subclass__(cls) -> None:
+        linecache.checkcache()  # a reloaded module must not be compiled from the text that it had before
         if "__call__" in vars(cls):
             cls._body = staticmethod(vars(cls)["__call__"])
             del cls.__call__  # calls reach the launcher below

@@ -99,7 +99,7 @@ def _digest(built: BuiltKernel) -> str:
     return hashlib.sha256(built.source.encode()).hexdigest()
 
 
-def _clones(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+def clones(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """Copies with the same strides, alignment and overlaps, so that trials leave no trace in the originals."""
     storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage() for tensor in tensors.values()}
     copies = {address: storage.clone() for address, storage in storages.items()}
@@ -112,7 +112,7 @@ def _clones(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
 
 
 def _seconds(built: BuiltKernel, arguments: Arguments, device: torch.device) -> float:
-    trial = arguments._replace(tensors=_clones(arguments.tensors))
+    trial = arguments._replace(tensors=clones(arguments.tensors))
     run(built, trial, device)
     event: Callable[..., Any] = torch.cuda.Event
     events = [event(enable_timing=True) for _ in range(TIMED_RUNS + 1)]

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from warploom.errors import RaceError
 from warploom.isa.machine import Blocked, Stamp
+from warploom.sim.deadlock import name_warps
 from warploom.sim.order import Clock, Event, join
 
 if TYPE_CHECKING:
@@ -33,8 +34,7 @@ class Rendezvous:
             ]
 
         def reason() -> str:
-            names = ", ".join(other.name + " (exited)" * other.exited for other in absent())
-            return f"waits at {self.name} for {names}"
+            return f"at {self.name} for {name_warps(absent())}"
 
         if absent():
             yield Blocked(lambda: not absent(), reason)
@@ -50,6 +50,7 @@ class MBarrier:
         self.phase, self.pending, self.owed_bytes = 0, expected, 0
         self.gathering: Clock = {}
         self.ended: Clock = {}
+        self.ender: Event | None = None  # of the latest phase
         self.waits: dict[Any, Event] = {}  # that passed during this phase
         self.visits: dict[Any, Event] = {}  # by other blocks, which this one must outlive
 
@@ -57,8 +58,9 @@ class MBarrier:
         if warp.clock.get(self, 0) < self.phase:
             raise warp.fault(
                 RaceError,
-                f"{what} meant for phase {self.phase} of {self.name} could be counted in phase {self.phase - 1}: nothing "
-                f"orders it after that phase's end. Check the barrier's count ({self.expected}), its bytes, and the waits before this",
+                f"{what} meant for phase {self.phase} of {self.name} could be counted in phase {self.phase - 1}.\n"
+                f"That phase is ended by {self.ender}\nNothing orders this after it: "
+                f"check the barrier's count ({self.expected}), its bytes, and the waits before this and their phases",
             )
 
     def expect(self, warp: Warp, nbytes: int) -> None:
@@ -70,7 +72,8 @@ class MBarrier:
         if count > self.pending:
             raise warp.fault(
                 RaceError,
-                f"{count} arrivals come to {self.name}, whose phase {self.phase} expects {self.pending} more of {self.expected}",
+                f"{count} arrivals come to {self.name}, whose phase {self.phase} expects {self.pending} more of "
+                f"its count ({self.expected}); every thread of a group arrives",
             )
         self.pending -= count
         if also is not None:
@@ -93,32 +96,36 @@ class MBarrier:
             return
         for wait in self.waits.values():
             if not wait.precedes(self.gathering):
-                raise warp.fault(
-                    RaceError,
-                    f"phase {self.phase} of {self.name} can end before this wait has seen the one before it, which would then hang:\n{wait}\nThe phase is ended by",
-                )
+                raise self._overrun(wait, self.phase, warp.event())
         self.phase, self.pending, self.waits = self.phase + 1, self.expected, {}
         self.ended = {**join(self.gathering, self.ended), self: self.phase}
-        self.gathering = {}
+        self.gathering, self.ender = {}, warp.event()
+
+    def _overrun(self, wait: Event, phase: int, ender: Event | None) -> RaceError:
+        return RaceError(
+            f"race on {self.name}: a wait may see another phase than it means, and then pass early or hang.\n"
+            f"It is awaited by {wait}\nand its phase {phase} is ended by {ender}\nNothing orders the two: "
+            "check how the wait's phase is flipped, and what keeps the barrier from running ahead of the waiter."
+        )
 
     def wait(self, warp: Warp, parity: int) -> Iterator[Blocked]:
         def reason() -> str:
             owed = [f"{self.pending} of {self.expected} arrivals"] * bool(self.pending)
             owed += [f"{self.owed_bytes} bytes"] * (self.owed_bytes > 0)
             excess = f"; {-self.owed_bytes} bytes came that nobody announced" * (self.owed_bytes < 0)
-            return f"waits on {self.name} for the end of phase {self.phase}, which is owed {' and '.join(owed) or 'nothing'}{excess}"
+            debt = " and ".join(owed) or "nothing"
+            return f"on {self.name} for the end of phase {self.phase}, which is owed {debt}{excess}"
 
         if parity not in (0, 1):
             raise warp.fault(RaceError, f"a phase is 0 or 1, not {parity}")
-        if self.phase % 2 == parity:
-            awaited = self.phase
+        # A parity names one phase only to a warp that knows the phase before that one to be over.
+        awaited = self.phase - (self.phase % 2 != parity)
+        if warp.clock.get(self, 0) < awaited:
+            raise self._overrun(warp.event(), self.phase - 1, self.ender)
+        if self.phase == awaited:
             yield Blocked(lambda: self.phase > awaited, reason)
-        if self.phase % 2 == parity or warp.clock.get(self, 0) < self.phase - 1:
-            raise warp.fault(
-                RaceError,
-                f"this wait on {self.name} may see another phase than it means: {self.phase} have ended, and it is "
-                f"ordered after only {warp.clock.get(self, 0)}. Check how the parity is flipped, and what holds the barrier back",
-            )
+        if self.phase > awaited + 1:
+            raise self._overrun(warp.event(), self.phase - 1, self.ender)
         warp.learn(self.ended)
         self.waits[warp] = warp.event()
 

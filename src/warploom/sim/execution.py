@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
 
 import numpy as np
 
-from warploom.errors import DeadlockError, MemoryAccessError, RaceError
+from warploom.errors import DeadlockError, MemoryAccessError
 from warploom.ir import core
 from warploom.ir.core import Block, Statement
 from warploom.isa.machine import Blocked, Instruction
-from warploom.sim.order import missing_order
+from warploom.sim.order import race
 from warploom.sim.warp import Warp
 
 MAX_LAPS = 1 << 17  # of one `while` loop
@@ -22,11 +23,10 @@ class Jump(Exception):
 
 
 def run_warp(warp: Warp) -> Iterator[Blocked]:
-    try:
+    with suppress(Jump):
         yield from _block(warp, warp.grid.kernel.body)
-    except Jump:
-        pass
     warp.exited = True
+    warp.registers.clear()
 
 
 def _block(warp: Warp, block: Block) -> Iterator[Blocked]:
@@ -99,12 +99,9 @@ def _loop(warp: Warp, loop: core.For | core.Loop) -> Iterator[Blocked]:
 
 
 def _claim_registers(warp: Warp, statement: Statement) -> None:
-    touched = warp.grid.claims(statement)
+    touched = warp.program.claims(statement)
     warp.unfenced |= touched
     for registers in touched & warp.in_flight.keys():
         stamp, product = warp.in_flight.pop(registers)
-        if not (event := warp.event(stamp)._replace(span=product.span)).precedes(warp.clock):
-            raise RaceError(
-                f"race on the registers of `{registers.name}`.\nThey are in use by {event}\nand touched by {warp.event()}\n"
-                f"Missing between them: {missing_order(event)}."
-            )
+        if not (event := warp.event(stamp, product)).precedes(warp.clock):
+            raise race(f"the registers of `{registers.name}`", "in use", event, "touched", warp.event())

@@ -4,27 +4,22 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 import numpy as np
 
-from warploom.errors import DeadlockError, MemoryAccessError, RaceError
-from warploom.ir.core import Statement, walk
-from warploom.ir.expr import Expr, Registers
+from warploom.errors import MemoryAccessError, RaceError
 from warploom.ir.kernel import Kernel
 from warploom.ir.launch import Launch, TensorMap
 from warploom.isa.machine import Blocked, Instruction
-from warploom.isa.memory import AtomicAdd, Store
-from warploom.isa.tma import TmaStore
 from warploom.sim.barriers import MBarrier, Queue, Rendezvous
+from warploom.sim.deadlock import deadlock
 from warploom.sim.execution import run_warp
 from warploom.sim.memory import Atlas, History, Memory
 from warploom.sim.order import Clock, Event, join
-from warploom.sim.values import Closure, compile_value
+from warploom.sim.program import program_of
 from warploom.sim.warp import VERBS, Warp
 
 MAX_THREADS_AN_SM, MAX_BLOCKS_AN_SM = 2048, 16
@@ -39,6 +34,7 @@ class Buffer:
     data: np.ndarray
     describe: Callable[[int], str]  # names the element at a byte offset
     initialised: bool = True
+    owned: np.ndarray | None = None  # by byte, if its elements have gaps between them
 
 
 @dataclass(frozen=True)
@@ -60,7 +56,9 @@ class Block:
         }
         size = grid.kernel.shared_bytes
         data, written = np.full(size, grid.poison, np.uint8), np.zeros(size, np.uint8)
-        self.shared = Memory("shared memory", data, 0, History(grid.shared_atlas), grid.describe_shared, written)
+        self.shared = Memory(
+            "shared memory", data, 0, History(grid.program.shared_atlas), grid.describe_shared, written
+        )
         self.barriers: dict[int, MBarrier] = {}
         self.meetings: dict[Any, Rendezvous] = {}
         self.queues: dict[Any, Queue] = {}
@@ -125,21 +123,17 @@ class Grid:
         self.maps = dict(
             zip(kernel.maps, (argument for argument in arguments if isinstance(argument, TensorMap)), strict=True)
         )
-        self.shared_atlas = Atlas()
+        self.finished_blocks = 0
+        self.program = program_of(kernel)
         self.semaphores: dict[int, Clock] = {}
         self.writes: list[Write] = []
         self.uninitialised: dict[Any, str] = {}
         self.output: list[str] = []
         self.print = self.output.append
-        self.claims = cache(_claims)
-        self._closures: dict[int, tuple[Expr, Closure]] = {}
 
         # Only tensors that the kernel may write, or that overlap one, can be raced on.
-        statements = list(walk(kernel.body))
-        pointers = {s.address.pointer for s in statements if isinstance(s, Store | AtomicAdd)}
-        pointers |= {s.map.pointer for s in statements if isinstance(s, TmaStore)}
         named = dict(zip(kernel.pointers, buffers, strict=True))
-        changed = [buffer for pointer, buffer in named.items() if pointer in pointers]
+        changed = [buffer for pointer, buffer in named.items() if pointer in self.program.outputs]
         history = History(Atlas())
         self.tensors = {}
         for pointer, buffer in named.items():
@@ -155,13 +149,9 @@ class Grid:
                 history if shared else None,
                 buffer.describe,
                 written,
-                True,
+                is_global=True,
+                owned=buffer.owned,
             )
-
-    def closure(self, value: Expr) -> Closure:
-        if id(value) not in self._closures:
-            self._closures[id(value)] = value, compile_value(value)
-        return self._closures[id(value)][1]
 
     def describe_shared(self, offset: int) -> str:
         names = []
@@ -207,29 +197,13 @@ class Grid:
             if corner is not None and len(resident) < room:
                 resident.append(Cluster(self, corner[::-1]))
             elif resident:
-                raise DeadlockError(self._deadlock(resident, crowded=corner is not None))
+                raise deadlock(resident, crowded=corner is not None)
             while any([cluster.advance() for cluster in resident]):  # noqa: C419 (every cluster takes its turn)
                 for cluster in [cluster for cluster in resident if not cluster.running]:
                     resident.remove(cluster)
                     for block in cluster.blocks:
                         block.check_exit()
-
-    def _deadlock(self, resident: list[Cluster], crowded: bool) -> str:
-        stuck: dict[Any, list[Warp]] = defaultdict(list)
-        for warp in resident[0].running:
-            stuck[resident[0].waiting[warp].reason(), warp.statement.span].append(warp)
-        lines = ["deadlock: no warp can go on."]
-        for (reason, span), (first, *others) in stuck.items():
-            lines.append(
-                f"{first.name}{f' (and {len(others)} more)' * bool(others)}, in {first.group}, {reason}:\n{span}"
-            )
-        if crowded:
-            lines.append(f"Other blocks cannot start, because these fill all {self.kernel.target.sms} multiprocessors.")
-        return "\n".join(lines)
-
-
-def _claims(statement: Statement) -> frozenset[Registers]:
-    return statement.claims() if isinstance(statement, Instruction) else statement.registers()
+                        self.finished_blocks += 1
 
 
 def simulate_launch(
@@ -262,15 +236,12 @@ def simulate_launch(
                 buffer.data[:] = second.poison
         second.run()
     for one, other in itertools.zip_longest(first.writes, second.writes):
-        if (
-            one is None
-            or other is None
-            or not (np.array_equal(one.offsets, other.offsets) and np.array_equal(one.new, other.new))
-        ):
-            write = one or other
-            same_place = one and other and one.new.shape == other.new.shape
-            offset = write.offsets[(one.new != other.new).any(axis=1).argmax() if same_place else 0]
+        write = one or other
+        changed = np.ones(len(write.offsets), bool)
+        if one and other and np.array_equal(one.offsets, other.offsets) and one.new.shape == other.new.shape:
+            changed = (one.new != other.new).any(axis=1)
+        if changed.any():
+            element = write.memory.describe(int(write.offsets[changed.argmax()]))
             raise MemoryAccessError(
-                f"an uninitialised value reaches {write.memory.describe(int(offset))}, written by {write.event}\n"
-                + "\n".join(suspects)
+                "\n".join([f"an uninitialised value reaches {element}, written by {write.event}", *suspects])
             )

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -45,6 +45,12 @@ class Footprint:
             for byte in range(start, start + self.width):
                 result[byte] = lane if result.get(byte, lane) == lane else NO_LANE
         return result
+
+
+class Access(NamedTuple):
+    taking: np.ndarray  # which of an instruction's offsets are neither masked nor of an idle lane
+    offsets: np.ndarray  # those
+    footprint: Footprint | None  # None if it cannot race
 
 
 class Atlas:
@@ -114,6 +120,18 @@ class Memory:
     describe: Callable[[int], str]  # names the element at an offset
     written: np.ndarray | None = None  # by byte, if it starts uninitialised
     is_global: bool = False
+    owned: np.ndarray | None = None  # by byte, if its elements have gaps between them
+    filled: set[Footprint] = field(default_factory=set)  # known to be written all over
+
+    def stray_byte(self, offsets: np.ndarray, width: int) -> int | None:
+        """The first byte of these accesses that is not part of it."""
+        if offsets.min() < 0:
+            return int(offsets.min())
+        if offsets.max() + width > len(self.data):
+            return max(len(self.data), int(offsets[offsets + width > len(self.data)].min()))
+        if self.owned is not None and not (owned := self.gather(self.owned, offsets, width)).all():
+            return int((offsets[:, None] + np.arange(width))[owned == 0].min())
+        return None
 
     def pieces(self, array: np.ndarray, width: int) -> tuple[np.ndarray, int]:
         """The array as aligned pieces of that width, and the offset of the first."""
@@ -122,7 +140,7 @@ class Memory:
 
     def gather(self, array: np.ndarray, offsets: np.ndarray, width: int) -> np.ndarray:
         pieces, skip = self.pieces(array, width)
-        return pieces[(offsets - skip) // width].view(np.uint8).reshape(-1, width)
+        return pieces.take((offsets - skip) // width).view(np.uint8).reshape(-1, width)
 
     def scatter(self, array: np.ndarray, offsets: np.ndarray, data: np.ndarray) -> None:
         width = data.shape[-1]

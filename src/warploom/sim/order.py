@@ -8,9 +8,13 @@ not by the order in which the simulator happened to run warps, one run covers ev
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from warploom.errors import Span
+from warploom.errors import RaceError, Span
+from warploom.ir.core import Group
+
+if TYPE_CHECKING:
+    from warploom.sim.warp import Warp
 
 Clock = dict[Any, int]
 
@@ -24,12 +28,12 @@ def join(clock: Clock, other: Clock) -> Clock:
 
 @dataclass(eq=False)
 class Lanes:
-    """The agent of a warp's ordinary accesses. Its shadow, `fenced`, is how far those are known to the async proxy."""
+    """The agent of a warp's ordinary accesses. Its shadows, `fenced`, are how far the async proxy knows of those."""
 
-    warp: Any
+    warp: Warp
 
     def __post_init__(self) -> None:
-        self.fenced = object()
+        self.fenced = {"shared": object(), "global": object()}
 
 
 class Event(NamedTuple):
@@ -37,16 +41,38 @@ class Event(NamedTuple):
 
     agent: Any
     time: int
-    who: str
+    warp: Warp
+    group: Group
     span: Span | None
+    operation: str = ""  # what the warp set going, if it did not act itself
 
     def precedes(self, clock: Clock) -> bool:
         return clock.get(self.agent, 0) >= self.time
 
     def __str__(self) -> str:
-        return f"{self.who}\n{self.span or '  on entry'}"
+        operation = f"{self.operation} of " * bool(self.operation)
+        return f"{operation}{self.warp.name}, in {self.group}\n{self.span or '  on entry'}"
 
 
-def missing_order(event: Event) -> str:
-    """What would order later work after this event."""
-    return getattr(event.agent, "remedy", "a barrier that both take part in, such as `self.sync()`")
+def missing_order(event: Event, later: Warp) -> str:
+    """What would order the work of `later` after this event."""
+    earlier = event.warp
+    if not isinstance(event.agent, Lanes):
+        return event.agent.remedy
+    if earlier is later:
+        return "a `self.sync()`, because different lanes of one warp do not run in step"
+    if earlier.block is later.block and event.group.key == later.group.key and len(event.group.starts) == 1:
+        return "a `self.sync()`"
+    if earlier.block is later.block:
+        return "a `self.sync()` of a group that holds both, or an mbarrier that one arrives at and the other waits on"
+    if earlier.block.cluster is later.block.cluster:
+        return "a `cluster.sync()` that is not relaxed, or an mbarrier that one arrives at and the other waits on"
+    return "blocks run in any order, so use `atomic_add`, or a semaphore that is released after a `self.sync()`"
+
+
+def race(place: str, first: str, earlier: Event, second: str, later: Event, missing: str = "") -> RaceError:
+    """`first` and `second` are what the two events do to the place, such as "read"."""
+    return RaceError(
+        f"race on {place}.\nIt is {first} by {earlier}\nand {second} by {later}\n"
+        f"Missing between them: {missing or missing_order(earlier, later.warp)}."
+    )

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from warploom.errors import MemoryAccessError, RaceError, SimulationError
+from warploom.errors import DeadlockError, MemoryAccessError, RaceError, SimulationError
 from warploom.ir import operators as op
 from warploom.ir.core import Group, Run, Statement
 from warploom.ir.expr import Element, Expr, Registers, Var
@@ -16,19 +16,21 @@ from warploom.ir.launch import TensorMap
 from warploom.ir.memory import BarrierRef
 from warploom.isa.machine import Address, Blocked, Stamp
 from warploom.sim.barriers import Batches, MBarrier, Queue, Rendezvous
-from warploom.sim.memory import NO_LANE, Footprint, Memory
-from warploom.sim.order import Clock, Event, Lanes, join, missing_order
+from warploom.sim.memory import NO_LANE, Access, Footprint, Memory
+from warploom.sim.order import Clock, Event, Lanes, join, race
 
 if TYPE_CHECKING:
     from warploom.sim.grid import Block
 
 PREVIOUS_KERNEL = "the previous kernel"
 VERBS = {"read": "read", "write": "written", "atomic": "added to"}
+FENCES = {"shared": "`fence.proxy_async()`", "global": '`fence.proxy_async(space="global")`'}
 
 
 class Warp:
     def __init__(self, block: Block, index: int) -> None:
         self.block, self.index, self.rank, self.grid = block, index, block.rank, block.grid
+        self.program = self.grid.program
         self.name = f"warp {index} of {block.name}"
         self.lanes = self.grid.kernel.target.warp_size
         self.lane = np.arange(self.lanes, dtype=np.int32)[:, None]
@@ -40,7 +42,8 @@ class Warp:
         self.queues: dict[str, Batches] = {}
         self.statement = Statement()
         self.group = self.grid.kernel.whole_block()
-        self.exited = False
+        self.exited = self.owes_cluster_wait = False
+        self.shared_offset = 0  # of its latest access to shared memory, for observers
 
         # When only some lanes run, what they do and learn is kept apart until the warp next synchronises.
         self.active, self.whole = np.ones(self.lanes, bool), True
@@ -72,14 +75,15 @@ class Warp:
         self.time += 1
         return known
 
-    def event(self, by: Stamp | None = None) -> Event:
-        who = f"{self.name}, in {self.group}"
+    def event(self, by: Stamp | None = None, statement: Statement | None = None) -> Event:
+        """What this warp is doing now or, with `by`, what it sets going."""
+        cause: Any = statement or self.statement
         if by is None:
-            return Event(self.everyone if self.whole else self.few, self.time, who, self.statement.span)
-        return Event(by.agent, by.time, f"an asynchronous operation of {who}", self.statement.span)
+            return Event(self.everyone if self.whole else self.few, self.time, self, self.group, cause.span)
+        return Event(by.agent, by.time, self, self.group, cause.span, cause.operation)
 
     def fault(self, kind: type[Exception], message: str) -> Exception:
-        return kind(f"{message}{':' * (not message.endswith(' by'))}\n{self.event()}")
+        return kind(f"{message}.\nThis is in {self.event()}")
 
     def sync_warp(self) -> None:
         if self.whole:
@@ -96,6 +100,9 @@ class Warp:
         return meeting.wait(self, meeting.arrivals[self])
 
     def arrive_cluster(self, release: bool) -> None:
+        if self.owes_cluster_wait:
+            raise self.fault(RaceError, "a second arrival at the cluster's barrier needs a `cluster.wait()` before it")
+        self.owes_cluster_wait = True
         # A relaxed arrival still shows how far this warp has come, but it publishes none of its writes.
         known = self.publish()
         self.block.cluster.meeting.arrive(
@@ -106,11 +113,14 @@ class Warp:
         )
 
     def wait_cluster(self) -> Iterator[Blocked]:
+        if not self.owes_cluster_wait:
+            raise self.fault(DeadlockError, "no `cluster.arrive()` comes before this wait, which so waits for itself")
+        self.owes_cluster_wait = False
         meeting = self.block.cluster.meeting
         return meeting.wait(self, meeting.arrivals[self])
 
-    def fence_proxy(self) -> None:
-        seen = {agent.fenced: time for agent, time in self.publish().items() if isinstance(agent, Lanes)}
+    def fence_proxy(self, space: str) -> None:
+        seen = {agent.fenced[space]: time for agent, time in self.publish().items() if isinstance(agent, Lanes)}
         self.learn(seen)
 
     def wait_previous_kernel(self) -> None:
@@ -141,9 +151,7 @@ class Warp:
 
     def acquire(self, address: Address, value: int) -> Iterator[Blocked]:
         word, released, name = self._semaphore(address)
-        yield Blocked(
-            lambda: word[0] == value, lambda: f"waits for the semaphore {name} to be {value}, and it is {word[0]}"
-        )
+        yield Blocked(lambda: word[0] == value, lambda: f"for the semaphore {name} to be {value}, and it is {word[0]}")
         self.learn(released)
 
     def release(self, address: Address, value: int) -> None:
@@ -160,7 +168,7 @@ class Warp:
     # ---- Values
 
     def value(self, value: Expr) -> Any:
-        return self.grid.closure(value)(self)
+        return self.program.closure(value)(self)
 
     def spread(self, value: Expr, count: int) -> np.ndarray:
         result = self.value(value)
@@ -177,22 +185,14 @@ class Warp:
             )
         return int(seen[0])
 
-    def _slots(self, operand: Run | Element) -> tuple[np.ndarray, np.ndarray]:
-        """The register array in units of the operand's, and the units that it covers for each `i`."""
-        array = self.registers[operand.registers]
-        if isinstance(operand, Element):
-            return array.view(f"u{operand.dtype.nbytes}"), self.value(operand.index).reshape(-1, 1)
-        return array.view(f"u{operand.registers.word_bits // 8}"), self.value(operand.start).reshape(-1, 1) + np.arange(
-            operand.words
-        )
-
     def get(self, operand: Run | Element, count: int) -> np.ndarray:
-        units, slots = self._slots(operand)
-        return units.take(np.broadcast_to(slots, (count, slots.shape[1])), axis=1).view(np.uint8)
+        unit, slots = self.program.slots(operand, count, self)
+        return self.registers[operand.registers].view(unit).take(slots, axis=1).view(np.uint8)
 
     def put(self, operand: Run | Element, count: int, data: np.ndarray) -> None:
-        units, slots = self._slots(operand)
-        values = data.view(units.dtype)
+        unit, slots = self.program.slots(operand, count, self)
+        units = self.registers[operand.registers].view(unit)
+        values = data.view(unit)
         units[:, slots] = values if self.whole else np.where(self.active[:, None, None], values, units[:, slots])
 
     def map(self, target: Element, value: Expr, count: int) -> None:
@@ -232,77 +232,79 @@ class Warp:
         return self.grid.maps[parameter], self.grid.tensors[parameter.pointer]
 
     def _locate(self, memory: Memory, offsets: np.ndarray, width: int) -> None:
-        low, high = int(offsets.min()), int(offsets.max()) + width
-        if low < 0 or high > len(memory.data):
-            outside = memory.describe(low if low < 0 else high - 1)
-            raise self.fault(
-                MemoryAccessError, f"{outside} is out of bounds: {memory.name} has {len(memory.data)} bytes"
-            )
-        if (np.bitwise_or.reduce(offsets + memory.origin % 16) % width) != 0:
+        if np.bitwise_or.reduce(offsets + memory.origin % 16) % width:
             raise self.fault(MemoryAccessError, f"a {width}-byte access to {memory.name} is misaligned")
+        if (stray := memory.stray_byte(offsets, width)) is not None:
+            raise self.fault(MemoryAccessError, f"{memory.describe(stray)} is out of bounds")
         if memory.is_global and self.grid.kernel.dependent and PREVIOUS_KERNEL not in self.clock:
             raise self.fault(
                 RaceError,
-                f"{memory.name} is touched while the previous kernel may still use it: this must come after `wait_for_previous_kernel()`",
+                f"{memory.name} is touched while the previous kernel may still use it: "
+                "this must come after `wait_for_previous_kernel()`",
             )
 
-    def _access(
-        self, memory: Memory, offsets: np.ndarray, width: int, mask: Any, kind: str, by: Stamp | None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Checks an access and notes it. Returns which of the offsets take part, and those offsets."""
-        by_lanes = by is None or not by.engine
+    def _resolve(self, memory: Memory, offsets: np.ndarray, width: int, mask: Any, by_lanes: bool) -> Access:
         taking = np.broadcast_to(mask & self.active[:, None] if by_lanes else mask, offsets.shape)
-        offsets = offsets[taking].astype(np.int64)
+        offsets, footprint = offsets[taking].astype(np.int64), None
         if len(offsets):
             self._locate(memory, offsets, width)
         if len(offsets) and memory.history is not None:
             alone = int(self.active.argmax()) if self.active.sum() == 1 else NO_LANE
             lanes = np.broadcast_to(self.lane, taking.shape)[taking] if by_lanes else np.array(alone)
             footprint = memory.history.atlas.footprint(offsets + memory.origin, lanes, width)
-            self._find_race(memory, footprint, kind, not by_lanes)
-            memory.history.record(footprint, kind, self.event(by))
-            if by is not None and isinstance(by.agent, Queue) and by_lanes:
-                # Once awaited, a cp.async is like a store by the lane that issued it, which others must still sync with.
-                span, history = self.statement.span, memory.history
-                self.batches(by.agent.kind).on_completion(
-                    lambda: history.record(footprint, kind, self.event()._replace(span=span))
-                )
-        return taking, offsets
+        return Access(taking, offsets, footprint)
 
-    def _find_race(self, memory: Memory, footprint: Footprint, kind: str, by_engine: bool) -> None:
+    def _access(
+        self, memory: Memory, offsets: np.ndarray, width: int, mask: Any, kind: str, by: Stamp | None
+    ) -> Access:
+        """Checks an access and notes it."""
+        by_lanes = by is None or not by.engine
+        if memory.is_global:
+            access = self._resolve(memory, offsets, width, mask, by_lanes)
+        else:  # the same few come again and again
+            known, arrays = self.program.shared_accesses, (offsets, np.asarray(mask), self.active)
+            key = width, by_lanes, *((array.shape, array.tobytes()) for array in arrays)
+            access = known.get(key) or known.setdefault(key, self._resolve(memory, offsets, width, mask, by_lanes))
+            self.shared_offset = access.offsets[0] if access.footprint else self.shared_offset
+        footprint, history = access.footprint, memory.history
+        if footprint is not None and history is not None:
+            event, cause = self.event(by), self.statement
+            self._find_race(memory, footprint, kind, event, not by_lanes)
+            history.record(footprint, kind, event)
+            if by is not None and isinstance(by.agent, Queue) and by_lanes:
+                # Once awaited, a cp.async is like a store by the lane that issued it: others must still sync with it.
+                batches = self.batches(by.agent.kind)
+                batches.on_completion(lambda: history.record(footprint, kind, self.event(None, cause)))
+        return access
+
+    def _find_race(self, memory: Memory, footprint: Footprint, kind: str, now: Event, by_engine: bool) -> None:
         assert memory.history is not None
         if kind == "write" and footprint.repeated_byte is not None:
             raise self.fault(
                 RaceError, f"{memory.describe(footprint.repeated_byte - memory.origin)} is written twice at once"
             )
-        clock = self.clock
+        clock, space = self.clock, "global" if memory.is_global else "shared"
         for earlier, other, event in memory.history.conflicts(footprint, kind):
-            agent, byte, missing = event.agent, None, missing_order(event)
-            if clock.get(agent, 0) < event.time and not (
-                earlier == "read" and clock.get(("passed", agent), 0) >= event.time
-            ):
+            agent, byte, missing = event.agent, None, ""
+            if not (event.precedes(clock) or (earlier == "read" and clock.get(("passed", agent), 0) >= event.time)):
                 own = isinstance(agent, Lanes) and agent.warp is self
                 byte = memory.history.atlas.byte_across_lanes(other, footprint) if own else footprint.common_byte(other)
-            if (
-                byte is None
-                and by_engine
-                and earlier == "write"
-                and isinstance(agent, Lanes)
-                and clock.get(agent.fenced, 0) < event.time
-            ):
-                byte, missing = footprint.common_byte(other), "`fence.proxy_async()` in the writer, before the barrier"
+            crosses_proxies = by_engine and earlier == "write" and isinstance(agent, Lanes)
+            if byte is None and crosses_proxies and clock.get(agent.fenced[space], 0) < event.time:
+                byte, missing = footprint.common_byte(other), f"{FENCES[space]} in the writer, before the barrier"
             if byte is not None:
-                raise RaceError(
-                    f"race on {memory.describe(byte - memory.origin)}.\nIt is {VERBS[earlier]} by {event}\n"
-                    f"and {VERBS[kind]} by {self.event()}\nMissing between them: {missing}."
-                )
+                raise race(memory.describe(byte - memory.origin), VERBS[earlier], event, VERBS[kind], now, missing)
 
     def load(
         self, memory: Memory, offsets: np.ndarray, width: int, mask: Any = True, by: Stamp | None = None
     ) -> np.ndarray:
-        taking, chosen = self._access(memory, offsets, width, mask, "read", by)
-        if memory.written is not None and not (known := memory.gather(memory.written, chosen, width)).all():
-            self.grid.note_uninitialised(memory.describe(int(chosen[known.all(axis=1).argmin()])), self.event())
+        taking, chosen, footprint = self._access(memory, offsets, width, mask, "read", by)
+        if memory.written is not None and footprint not in memory.filled:
+            known = memory.gather(memory.written, chosen, width).all(axis=1)
+            if not known.all():
+                self.grid.note_uninitialised(memory.describe(int(chosen[known.argmin()])), self.event())
+            elif footprint is not None:
+                memory.filled.add(footprint)
         if len(chosen) == offsets.size:
             return memory.gather(memory.data, chosen, width).reshape(*offsets.shape, width)
         data = np.zeros((*offsets.shape, width), np.uint8)
@@ -312,11 +314,11 @@ class Warp:
     def store(
         self, memory: Memory, offsets: np.ndarray, data: np.ndarray, mask: Any = True, by: Stamp | None = None
     ) -> None:
-        taking, chosen = self._access(memory, offsets, data.shape[-1], mask, "write", by)
+        taking, chosen, _ = self._access(memory, offsets, data.shape[-1], mask, "write", by)
         self.grid.write(self, memory, chosen, data[taking])
 
     def add(self, memory: Memory, offsets: np.ndarray, values: np.ndarray, mask: Any) -> None:
-        taking, chosen = self._access(memory, offsets, values.itemsize, mask, "atomic", None)
+        taking, chosen, _ = self._access(memory, offsets, values.itemsize, mask, "atomic", None)
         places, which = np.unique(chosen, return_inverse=True)
         sums = memory.gather(memory.data, places, values.itemsize).view(values.dtype)
         np.add.at(sums[:, 0], which, values[taking])

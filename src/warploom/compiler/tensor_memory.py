@@ -1,0 +1,121 @@
+"""Lowers the operations on tensor memory to tcgen05 instructions."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from warploom.compiler import transfers
+from warploom.compiler.context import Held, Lowering
+from warploom.compiler.products import describable, describe, divisors
+from warploom.dtypes import int32
+from warploom.errors import CompileError
+from warploom.ir.core import Group, Let, Run
+from warploom.ir.expr import TRUE, Expr, as_expr
+from warploom.ir.memory import BarrierMemory, Window
+from warploom.ir.tensor_memory import TensorAlloc, TensorFree, TensorGemm, TensorLoad, TensorStore, TensorWindow
+from warploom.isa import tcgen05
+from warploom.isa.descriptors import Descriptor
+from warploom.isa.machine import Address
+from warploom.isa.wgmma import WARPGROUP
+from warploom.layout.register import RegisterLayout, replicated, spatial
+from warploom.layout.shared import row_major
+
+WORDS_A_TRANSFER = 32
+TRANSPOSABLE_BITS = (8, 16)
+
+
+def allocate(b: Lowering, op: TensorAlloc) -> None:
+    slots = BarrierMemory(int32, row_major(int32, [len(b.group.starts)]), b.span, "tensor_memory")  # never reused
+    b.kernel.shared_events.append(("allocate", slots))
+    slot = Window(slots, (b.group.which,), (0,), (1,))
+    with b.subgroup(0, 32):
+        b.emit(tcgen05.Alloc(Address(slot.address([0])), op.columns, op.var.name or "a tile"))
+    b.sync()
+    address = transfers.load(b, slot, replicated(b.group.size).local(1))
+    b.emit(Let(op.var, address.registers[as_expr(0)]))
+
+
+def free(b: Lowering, op: TensorFree) -> None:
+    with b.subgroup(0, 32):
+        b.emit(tcgen05.Dealloc(op.var, op.columns))
+
+
+# ---- Loads and stores
+
+
+def _warpgroups(window: TensorWindow, group: Group) -> RegisterLayout:
+    """A warp reaches only its own quarter of each slab, so further warpgroups take other slabs, or other columns."""
+    if not group.is_whole(WARPGROUP):
+        raise CompileError(f"tensor memory is read and written by whole warpgroups of 128 threads, not by {group}")
+    down = math.gcd(group.size // WARPGROUP, window.slabs)
+    across = group.size // WARPGROUP // down
+    if window.shape[1] % (unit := across * (1 if window.height == 128 else 8)):
+        raise CompileError(f"{group} move these rows of tensor memory in steps of {unit} columns, not {window.shape[1]}")
+    return spatial(down, across)
+
+
+def transfer_layout(window: TensorWindow, group: Group) -> RegisterLayout:
+    groups = _warpgroups(window, group)
+    down, across = groups.shape
+    quarter = tcgen05.fragment(window.height // 4, window.shape[1] // across)
+    return groups.local(window.slabs // down, 1).spatial(4, 1) * quarter
+
+
+def _transfers(b: Lowering, window: TensorWindow, held: Held) -> Iterator[tuple[Run, Expr, int]]:
+    """The operands of each instruction."""
+    groups, lanes = _warpgroups(window, b.group), window.height // 4
+    slabs, columns = window.slabs // groups.shape[0], window.shape[1] // groups.shape[1]
+    down, across = groups.thread_position(b.group.thread // WARPGROUP)
+    corner = window.address + b.group.thread // 32 % 4 * (32 << 16) + down * slabs * window.pitch + across * columns
+    width = math.gcd(columns, WORDS_A_TRANSFER * 32 // lanes)
+    for number, (slab, column) in enumerate(itertools.product(range(slabs), range(0, columns, width))):
+        yield held.run(number, width * lanes // 32), corner + slab * window.pitch + column, lanes
+
+
+def load(b: Lowering, op: TensorLoad) -> None:
+    target, layout = b.held(op.target), transfer_layout(op.window, b.group)
+    held = target if target.layout == layout else b.declare("loaded", op.target.dtype, layout)
+    for operands in _transfers(b, op.window, held):
+        b.emit(tcgen05.Load(*operands))
+    transfers.convert(b, held, target.layout, target)
+
+
+def store(b: Lowering, op: TensorStore) -> None:
+    held = transfers.convert(b, b.held(op.source), transfer_layout(op.window, b.group))
+    for operands in _transfers(b, op.window, held):
+        b.emit(tcgen05.Store(*operands))
+
+
+# ---- Products
+
+
+def product_width(total: TensorWindow, a: Window, b: Window) -> int:
+    """N of one instruction."""
+    if a.dtype in tcgen05.KIND_OF and a.shape[1] * a.dtype.bits % 256 == 0:
+        for width in reversed(divisors(total.shape[1])):
+            sides = (a, total.height), (b.permute([1, 0]), width)
+            if width <= tcgen05.MAX_N and width % 8 == 0 and all(describable(*x, TRANSPOSABLE_BITS) for x in sides):
+                return width
+    raise CompileError(
+        "tcgen05 needs fp16, bf16 or fp8 operands in swizzled shared memory, N in steps of 8 and K in steps of 32 "
+        "bytes; `self.gemm` takes other operands too"
+    )
+
+
+def _descriptor(operand: Window, row: int, k: int) -> Descriptor:
+    descriptor = describe(operand, row, k)
+    return replace(descriptor, rest=descriptor.rest | tcgen05.VERSION)
+
+
+def gemm(b: Lowering, op: TensorGemm) -> None:
+    total, dtype, width = op.total, op.a.dtype, product_width(op.total, op.a, op.b)
+    steps = range(0, op.a.shape[1], 256 // dtype.bits)
+    corners = itertools.product(steps, range(total.slabs), range(0, total.shape[1], width))
+    for number, (k, slab, column) in enumerate(corners):
+        left, right = _descriptor(op.a, slab * total.height, k), _descriptor(op.b.permute([1, 0]), column, k)
+        shape = tcgen05.Shape(dtype, dtype, total.height, width, left.k_major, right.k_major).encode()
+        address, accumulate = total.address + slab * total.pitch + column, TRUE if k else op.accumulate
+        b.emit(tcgen05.Mma(tcgen05.KIND_OF[dtype], shape, left, right, address, accumulate, first=number == 0))

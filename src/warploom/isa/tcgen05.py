@@ -1,0 +1,216 @@
+"""tcgen05: one thread starts a product of shared-memory operands, and the sum lives in tensor memory.
+
+Tensor memory has 128 lanes of 512 32-bit columns, and an address is `lane << 16 | column`. Handing it from one thread
+to another takes a fence on each side of their barrier. Every instruction here carries its own, so none is ever missing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from warploom import dtypes as t
+from warploom.dtypes import DataType
+from warploom.errors import SimulationError
+from warploom.ir.core import Run
+from warploom.ir.expr import Expr, as_expr, cast
+from warploom.ir.memory import BarrierRef
+from warploom.isa.descriptors import Descriptor
+from warploom.isa.machine import Address, Blocked, Instruction, Machine, Out, Writer
+from warploom.isa.tma import receivers
+from warploom.isa.wgmma import warp_accumulator
+from warploom.layout.register import RegisterLayout, spatial
+
+LANES, COLUMNS, MAX_N = 128, 512, 256
+VERSION = 1 << 46  # the one bit in which a matrix descriptor differs from wgmma's
+KINDS = {"f16": (t.float16, t.bfloat16), "f8f6f4": (t.float8_e4m3fn, t.float8_e5m2)}  # types by format number
+KIND_OF = {dtype: kind for kind, dtypes in KINDS.items() for dtype in dtypes}
+
+AFTER_SYNC, BEFORE_SYNC = "tcgen05.fence::after_thread_sync;", "tcgen05.fence::before_thread_sync;"
+
+
+def allocation_size(columns: int) -> int:
+    return max(32, 1 << (columns - 1).bit_length())
+
+
+def accumulator_lanes(m: int) -> np.ndarray:
+    """The lane of each row of a product's sum. Each warp's quarter of the lanes gets a quarter of the rows."""
+    row = np.arange(m)
+    return row // (m // 4) * 32 + row % (m // 4)
+
+
+@cache
+def fragment(lanes: int, columns: int) -> RegisterLayout:
+    """How a warp holds what one load or store moves: 32 lanes in the shape 32x32b, or 16 in the shape 16x256b."""
+    return spatial(32, 1).local(1, columns) if lanes == 32 else warp_accumulator(columns)
+
+
+class Shape(NamedTuple):
+    """What the 32-bit instruction descriptor says, of a dense product that is summed in fp32."""
+
+    a: DataType
+    b: DataType
+    m: int
+    n: int
+    a_k_major: bool
+    b_k_major: bool
+
+    def encode(self) -> int:
+        a, b = (KINDS[KIND_OF[dtype]].index(dtype) for dtype in (self.a, self.b))
+        majors = (not self.a_k_major) << 15 | (not self.b_k_major) << 16
+        return 1 << 4 | a << 7 | b << 10 | majors | self.n >> 3 << 17 | self.m >> 4 << 24
+
+    @staticmethod
+    def decode(kind: str, bits: int) -> Shape:
+        a, b = (KINDS[kind][bits >> shift & 7] for shift in (7, 10))
+        return Shape(a, b, (bits >> 24 & 31) << 4, (bits >> 17 & 63) << 3, not bits >> 15 & 1, not bits >> 16 & 1)
+
+
+@dataclass(eq=False)
+class Alloc(Instruction):
+    """A warp waits for free columns, and writes their address to shared memory."""
+
+    slot: Address
+    columns: int
+    name: str
+
+    def text(self, c: Writer) -> str:
+        alloc = f"tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [$slot], {self.columns}; {BEFORE_SYNC}"
+        return c.ptx(f"tcgen05_alloc_{self.columns}", alloc, slot=self.slot)
+
+    def run(self, warp: Machine) -> Iterator[Blocked]:
+        address = yield from warp.tensor_memory.allocate(warp, self.columns, self.name)
+        word = np.full((warp.lanes, 1, 1), address, np.uint32).view(np.uint8)
+        warp.store(warp.shared(), warp.spread(self.slot.offset, 1), word, np.arange(warp.lanes)[:, None] == 0)
+
+
+@dataclass(eq=False)
+class Dealloc(Instruction):
+    address: Expr
+    columns: int
+
+    def text(self, c: Writer) -> str:
+        dealloc = f"{AFTER_SYNC} tcgen05.dealloc.cta_group::1.sync.aligned.b32 $address, {self.columns};"
+        return c.ptx(f"tcgen05_dealloc_{self.columns}", dealloc, address=self.address)
+
+    def run(self, warp: Machine) -> None:
+        warp.tensor_memory.free(warp, warp.uniform(self.address), self.columns)
+
+
+class Relinquish(Instruction):
+    """Promises that the block allocates no more, so that another block on the multiprocessor may."""
+
+    def text(self, c: Writer) -> str:
+        return c.ptx("tcgen05_relinquish", "tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned;")
+
+    def run(self, warp: Machine) -> None:
+        warp.tensor_memory.relinquish()
+
+
+@dataclass(eq=False)
+class Mma(Instruction):
+    kind: str
+    shape: int  # the instruction descriptor
+    a: Descriptor
+    b: Descriptor
+    total: Expr
+    accumulate: Expr
+    first: bool  # of a series, which one fence covers
+    operation = "a tcgen05 product"
+
+    def text(self, c: Writer) -> str:
+        return c.ptx(
+            "tcgen05_mma" + "_first" * self.first,
+            f".reg .pred keep; setp.ne.b32 keep, $accumulate, 0; {f'{AFTER_SYNC} ' * self.first}"
+            f"tcgen05.mma.cta_group::1.kind::{self.kind} [$sum], $a, $b, $shape, keep;",
+            sum=self.total,
+            a=self.a,
+            b=self.b,
+            shape=as_expr(self.shape, t.uint32),
+            accumulate=self.accumulate,
+        )
+
+    def run(self, warp: Machine) -> None:
+        shape, memory = Shape.decode(self.kind, self.shape), warp.tensor_memory
+        legal = shape.m in (64, 128) and 8 <= shape.n <= MAX_N and (shape.b_k_major or shape.n * shape.b.bits % 128 == 0)
+        if not (legal and self.a.rest & self.b.rest & VERSION):
+            raise warp.fault(SimulationError, f"tcgen05 has no product with these descriptors: {shape}")
+        stamp = memory.product_stamp(warp)
+        a = replace(self.a, k_major=shape.a_k_major).read(warp, shape.a, shape.m, stamp)
+        b = replace(self.b, k_major=shape.b_k_major).read(warp, shape.b, shape.n, stamp)
+        address, accumulate = warp.uniform(self.total), bool(warp.uniform(self.accumulate))
+        memory.add_product(warp, address, accumulator_lanes(shape.m), a @ b.T, accumulate)
+
+
+@dataclass(eq=False)
+class Commit(Instruction):
+    """Arrives once, here or in each block of `multicast`, when all the thread's earlier products are complete."""
+
+    barrier: BarrierRef
+    multicast: Expr | None = None
+
+    def text(self, c: Writer) -> str:
+        commit, barrier = "tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster", Address.of(self.barrier)
+        if self.multicast is None:
+            return c.ptx("tcgen05_commit", f"{commit}.b64 [$barrier];", barrier=barrier)
+        commit += ".multicast::cluster.b64 [$barrier], $blocks;"
+        return c.ptx("tcgen05_commit_multicast", commit, barrier=barrier, blocks=cast(self.multicast, t.uint16))
+
+    def run(self, warp: Machine) -> None:
+        finished = warp.tensor_memory.commit(warp)
+        for rank in receivers(warp, self.multicast):
+            warp.barrier(self.barrier, rank).arrive(warp, 1, also=finished)
+
+
+@dataclass(eq=False)
+class Transfer(Instruction):
+    """A warp moves part of its own quarter of the lanes."""
+
+    values: Run
+    address: Expr
+    lanes: int
+
+    @property
+    def form(self) -> str:
+        return f"32x32b.x{self.values.words}" if self.lanes == 32 else f"16x256b.x{self.values.words // 4}"
+
+    @property
+    def layout(self) -> RegisterLayout:
+        return fragment(self.lanes, self.values.words * 32 // self.lanes)
+
+
+class Load(Transfer):
+    """Includes its wait: threads that drop what they load would otherwise not be ordered before an overwrite."""
+
+    def text(self, c: Writer) -> str:
+        load = f"tcgen05.ld.sync.aligned.{self.form}.b32 {{$values}}, [$address]; tcgen05.wait::ld.sync.aligned;"
+        return c.ptx("tcgen05_load", f"{AFTER_SYNC} {load} {BEFORE_SYNC}", values=Out(self.values), address=self.address)
+
+    def run(self, warp: Machine) -> None:
+        cells = warp.tensor_memory.load(warp, warp.uniform(self.address), self.layout.shape)
+        warp.put(self.values, 1, np.ascontiguousarray(cells[*self.layout.table])[:, None].view(np.uint8))
+
+
+class Store(Transfer):
+    operation = "a tcgen05 store"
+
+    def text(self, c: Writer) -> str:
+        store = f"{AFTER_SYNC} tcgen05.st.sync.aligned.{self.form}.b32 [$address], {{$values}};"
+        return c.ptx("tcgen05_store", store, values=self.values, address=self.address)
+
+    def run(self, warp: Machine) -> None:
+        cells = np.empty(self.layout.shape, np.uint32)
+        cells[*self.layout.table] = warp.get(self.values, 1).view(np.uint32)[:, 0]
+        warp.tensor_memory.store(warp, warp.uniform(self.address), cells)
+
+
+class WaitStore(Instruction):
+    def text(self, c: Writer) -> str:
+        return c.ptx("tcgen05_wait_store", f"tcgen05.wait::st.sync.aligned; {BEFORE_SYNC}")
+
+    def run(self, warp: Machine) -> None:
+        warp.tensor_memory.wait_stores(warp)

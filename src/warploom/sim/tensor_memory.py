@@ -1,0 +1,156 @@
+"""A block's tensor memory: its cells, who has allocated them, and the search for races on them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from warploom.errors import MemoryAccessError
+from warploom.isa.machine import Blocked, Stamp
+from warploom.isa.tcgen05 import COLUMNS, LANES
+from warploom.sim.order import Event, race
+
+if TYPE_CHECKING:
+    from warploom.sim.warp import Warp
+
+
+@dataclass(eq=False)
+class Stream:
+    """A thread's products, or a warp's stores. As an agent, its time is the number of batches that have finished."""
+
+    remedy: str
+    closed: int = 0
+
+    def stamp(self) -> Stamp:
+        return Stamp(self, self.closed + 1)
+
+    def close(self) -> Stamp:
+        self.closed += 1
+        return Stamp(self, self.closed)
+
+
+class Region(NamedTuple):
+    lanes: frozenset[int]
+    start: int
+    stop: int
+
+
+class Allocation(NamedTuple):
+    name: str
+    columns: range
+    made: Event
+
+
+class TensorMemory:
+    def __init__(self, poison: int) -> None:
+        self.cells = np.full((LANES, COLUMNS * 4), poison, np.uint8).view(np.uint32)
+        self.written = np.zeros((LANES, COLUMNS), bool)
+        self.poison = self.cells[0, 0]
+        self.allocations: list[Allocation] = []
+        self.allowance = COLUMNS  # the most that the next allocation may take
+        self.history: dict[tuple[str, Region, Any], Event] = {}
+        self.products: dict[tuple[Warp, int], Stream] = defaultdict(
+            partial(Stream, "`acc.wait()`, or a wait on the barrier of a later `tcgen05.commit` by the same thread")
+        )
+        self.stores: dict[Warp, Stream] = defaultdict(partial(Stream, "`tcgen05.wait_store()`, and then a `sync()`"))
+
+    # ---- Allocation
+
+    def allocate(self, warp: Warp, count: int, name: str) -> Generator[Blocked, None, int]:
+        if count > self.allowance:
+            rule = f"more than an earlier one ({self.allowance})" if self.allowance else "any after relinquishing"
+            raise warp.fault(MemoryAccessError, f"an allocation of tensor memory ({count} columns) may not take {rule}")
+        self.allowance = count
+
+        def gaps() -> list[range]:
+            taken = {column for allocation in self.allocations for column in allocation.columns}
+            places = (range(start, start + count) for start in range(0, COLUMNS, count))
+            return [place for place in places if taken.isdisjoint(place)]
+
+        yield Blocked(lambda: bool(gaps()), lambda: f"for {count} free columns of tensor memory")
+        columns = gaps()[-1]  # the last, so that code which takes the address for 0 goes wrong
+        self.allocations.append(Allocation(name, columns, warp.event()))
+        return columns.start
+
+    def relinquish(self) -> None:
+        self.allowance = 0
+
+    def free(self, warp: Warp, address: int, count: int) -> None:
+        place = self._access(warp, "freed", address, np.arange(LANES), count, None)
+        self.cells[place], self.written[place] = self.poison, False
+        self.allocations = [allocation for allocation in self.allocations if allocation.columns.start != address]
+        self.history = {key: event for key, event in self.history.items() if not 0 <= key[1].start - address < count}
+
+    def check_exit(self, block: str) -> None:
+        for name, _, made in self.allocations:
+            raise MemoryAccessError(f"{block} exits without `tcgen05.dealloc` of `{name}`, which is allocated by {made}")
+
+    # ---- Products
+
+    def _issuer(self, warp: Warp) -> Stream:
+        return self.products[warp, int(warp.active.argmax())]
+
+    def product_stamp(self, warp: Warp) -> Stamp:
+        return self._issuer(warp).stamp()
+
+    def commit(self, warp: Warp) -> Stamp:
+        return self._issuer(warp).close()
+
+    def add_product(self, warp: Warp, address: int, lanes: np.ndarray, product: np.ndarray, accumulate: bool) -> None:
+        place = self._access(warp, "summed into", address, lanes, product.shape[1], self.product_stamp(warp))
+        total = product + self._read(warp, place).view(product.dtype) if accumulate else product
+        self.cells[place], self.written[place] = total.view(np.uint32), True
+
+    # ---- Loads and stores
+
+    def load(self, warp: Warp, address: int, shape: Sequence[int]) -> np.ndarray:
+        return self._read(warp, self._own_lanes(warp, "read", address, shape, None))
+
+    def store(self, warp: Warp, address: int, cells: np.ndarray) -> None:
+        place = self._own_lanes(warp, "written", address, cells.shape, self.stores[warp].stamp())
+        self.cells[place], self.written[place] = cells, True
+
+    def wait_stores(self, warp: Warp) -> None:
+        finished = self.stores[warp].close()
+        warp.learn({finished.agent: finished.time})
+
+    def _own_lanes(self, warp: Warp, verb: str, address: int, shape: Sequence[int], by: Stamp | None) -> Any:
+        first, lane = warp.index % 4 * 32, address >> 16
+        if not first <= lane <= first + 32 - shape[0]:
+            message = f"this warp reaches only lanes {first} to {first + 31} of tensor memory, not those from {lane}"
+            raise warp.fault(MemoryAccessError, message)
+        return self._access(warp, verb, address, np.arange(shape[0]), shape[1], by)
+
+    # ---- Checks
+
+    def _describe(self, lane: int, column: int) -> str:
+        name, columns, _ = next(allocation for allocation in self.allocations if column in allocation.columns)
+        return f"lane {lane}, column {column - columns.start} of `{name}` in tensor memory"
+
+    def _read(self, warp: Warp, place: tuple[np.ndarray, slice]) -> np.ndarray:
+        if not (known := self.written[place]).all():
+            row, column = np.argwhere(~known)[0]
+            warp.grid.note_uninitialised(self._describe(place[0][row], place[1].start + column), warp.event())
+        return self.cells[place]
+
+    def _access(self, warp: Warp, verb: str, address: int, lanes: np.ndarray, count: int, by: Stamp | None) -> Any:
+        """Checks an access and notes it. Returns its index into the cells."""
+        lanes, start = lanes + (address >> 16), address & 0xFFFF
+        if not any(start in columns and start + count <= columns.stop for _, columns, _ in self.allocations):
+            raise warp.fault(MemoryAccessError, f"tensor memory that is not allocated, or no longer, is {verb}")
+        region, event = Region(frozenset(lanes.tolist()), start, start + count), warp.event(by)
+        key = verb, region, event.agent
+        for (earlier, other, agent), before in self.history.items():
+            if other.stop <= start or region.stop <= other.start or earlier == verb == "read":
+                continue
+            # A thread's products on one sum queue up, and a warp's loads are over when they return.
+            in_order = agent is warp.everyone or (verb == "summed into" and (earlier, other, agent) == key)
+            if not (in_order or before.precedes(warp.clock)) and (common := other.lanes & region.lanes):
+                raise race(self._describe(min(common), max(start, other.start)), earlier, before, verb, event)
+        self.history[key] = event
+        return lanes, slice(start, start + count)

@@ -1,0 +1,81 @@
+"""AMD's instructions. The layouts are checked against the output of AMD's Matrix Instruction Calculator."""
+
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from machines import on, script
+
+import warploom as wl
+from warploom import float16, int32, int64
+from warploom.isa.mfma import amd_atom
+from warploom.layout.banks import conflict_ways
+from warploom.layout.shared import default_shared_layout, row_major
+from warploom.targets import find_target
+
+VENDOR = json.loads((Path(__file__).parents[1] / "data" / "mfma_layouts.json").read_text())
+EVERYWHERE = (wl.float16, wl.bfloat16, wl.int8, wl.float32)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "dtype"),
+    [
+        *(("cdna2", dtype) for dtype in EVERYWHERE),
+        *(("cdna3", dtype) for dtype in (*EVERYWHERE, wl.float8_e4m3fnuz, wl.float8_e5m2fnuz)),
+    ],
+    ids=str,
+)
+def test_every_element_is_where_amd_says(architecture, dtype):
+    atom = amd_atom(find_target(VENDOR["arch"][architecture]), dtype)
+    instructions = VENDOR["instructions"][architecture].values()
+    (entry,) = (entry for entry in instructions if entry["builtin"] == f"__builtin_amdgcn_{atom.name}")
+    assert entry["in_bits"] == dtype.bits
+    for operand, layout, bits in ("A", atom.a, dtype.bits), ("B", atom.b, dtype.bits), ("CD", atom.c, 32):
+        lane, register, part = np.moveaxis(VENDOR["maps"][entry[operand]], -1, 0)
+        assert layout.shape == lane.shape
+        assert np.array_equal(layout.table[:, lane, register * (32 // bits) + part], np.indices(lane.shape))
+
+
+@pytest.mark.parametrize(("target", "ways"), [("gfx942", [2, 4, 4]), ("gfx950", [2, 4, 8])])
+def test_plain_rows_conflict_and_the_default_swizzle_does_not(target, ways):
+    lane, chip = np.arange(64), find_target(target)
+    fragment = [lane % 16, lane // 16 * 8]
+    for columns, expected in zip((32, 64, 128), ways):
+        plain, swizzled = (make(float16, [16, columns]) for make in (row_major, default_shared_layout))
+        assert conflict_ways(chip, plain.offset(fragment), 16, reading=True) == expected
+        assert conflict_ways(chip, swizzled.offset(fragment), 16, reading=True) == 1
+
+
+def corner_of_rows(most_stride, dtype):
+    def body(self, rows: int32, stride: int64, x_ptr: ~dtype, out_ptr: ~dtype):
+        self.begin(warps=1)
+        self.assume(stride >= 0)
+        self.assume(stride <= most_stride)
+        x = self.global_view(x_ptr, shape=[rows, 9], strides=[stride, 1])
+        self.write(out_ptr, self.load_global(x, offsets=[-2, 3], shape=[16, 8]))
+
+    return body
+
+
+@on("gfx942", "host")
+@pytest.mark.parametrize("dtype", ["int8", "float16", "float32", "int64"])
+def test_buffer_loads_give_zero_outside_the_view(machine, dtype):
+    x = torch.arange(1, 111).reshape(10, 11).to(getattr(torch, dtype))
+    out = machine.result(corner_of_rows(11, getattr(wl, dtype)), 7, 11, x, shape=(16, 8), dtype=x.dtype)
+    assert torch.equal(out, torch.nn.functional.pad(x[:7, 3:9], (0, 2, 2, 7)))
+
+
+@pytest.mark.parametrize(("most_stride", "instruction"), [(1 << 26, "buffer_load"), (1 << 27, "global_load")])
+def test_buffer_loads_are_used_only_where_offsets_provably_fit(most_stride, instruction):
+    x = torch.empty(1, dtype=torch.float16)
+    built = script(corner_of_rows(most_stride, float16)).compile(1, 1, x, x, target="gfx942")
+    assert set(re.findall("buffer_load|global_load", built.build().listing)) == {instruction}
+
+
+def test_a_broken_upper_bound_is_refused():
+    x = torch.empty(128, dtype=torch.float16)
+    with wl.simulate("gfx942"), pytest.raises(ValueError, match="`stride` is 12"):
+        script(corner_of_rows(11, float16))(1, 12, x, x)

@@ -1,0 +1,102 @@
+"""`wl.compat`: other libraries' contracts."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from library import assert_matches, assert_sound
+
+import warploom as wl
+from warploom.compiler.banks import bank_conflicts
+from warploom.runtime.arguments import target_of
+from warploom.targets import MAIN_TARGETS
+
+SHUFFLE = json.loads((Path(__file__).parents[1] / "data" / "isa" / "flatmm_shuffle.json").read_text())
+
+
+@pytest.fixture(params=[*MAIN_TARGETS, pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    torch.manual_seed(0)
+    with wl.simulate("sm_90a" if request.param == "cuda" else request.param, sms=4):
+        yield torch.device("cuda:0" if request.param == "cuda" else "cpu")
+
+
+def test_batched_takes_n_from_b(device):
+    a, b = torch.randn(2, 3, 20, 40, device=device).half(), torch.randn(2, 3, 9, 40, device=device).half()
+    result, out = wl.compat.gemm_batched_fp16(a, b), torch.empty(2, 3, 20, 9, device=device)
+    assert result.dtype == torch.float32
+    assert_matches(result, a.double() @ b.double().mT)
+    assert wl.compat.gemm_batched_fp16(a, b, out) is out and torch.equal(out, result)
+
+
+def test_batched_refuses_bad_arguments():
+    a, b = torch.zeros(2, 5, 16).half(), torch.zeros(2, 7, 16).half()
+    for arguments, error, message in [
+        ((a.bfloat16(), b.bfloat16()), TypeError, "`a` must be torch.float16"),
+        ((a, None), TypeError, "`b` must be a tensor"),
+        ((a, b[0, 0]), ValueError, "`b` must have at least two axes"),
+        ((a, b.mT), ValueError, r"`b` \[2, 16, 7\]: their last sizes must agree"),
+        ((a, b, torch.zeros(2, 5, 5)), ValueError, r"`out` must have shape \[2, 5, 7\]"),
+        ((a, b, torch.zeros(2, 5, 7).half()), TypeError, "`out` must be torch.float32"),
+    ]:
+        with wl.simulate(), pytest.raises(error, match=message):
+            wl.compat.gemm_batched_fp16(*arguments)
+
+
+def shuffled(w):
+    n, k = w.shape
+    return w.view(n // 16, 16, k // 16, 16).transpose(1, 2).reshape(n, k)
+
+
+def test_the_shuffle_here_is_aiters():
+    positions = torch.arange(SHUFFLE["N"] * SHUFFLE["K"]).view(SHUFFLE["N"], SHUFFLE["K"])
+    assert shuffled(positions).flatten()[::16].tolist() == SHUFFLE["chunk_src"]
+
+
+def flatmm_case(m, n, k, device=torch.device("cpu")):
+    """The arguments and the result. Whole numbers and powers of two make it exact."""
+    fp8 = torch.float8_e4m3fnuz if target_of(device).name == "gfx942" else torch.float8_e4m3fn
+    x, w = (torch.randint(-3, 4, (rows, k)).float() for rows in (m, n))
+    x_scale, w_scale = (2.0 ** torch.randint(-2, 2, (k // 128, rows)) for rows in (m, n // 128))
+    expected = (x * x_scale.T.repeat_interleave(128, 1)) @ (w * torch.kron(w_scale, torch.ones(128, 128)).T).T
+    arguments = x.to(fp8), shuffled(w).to(fp8), x_scale, w_scale, torch.full((m, n), torch.nan).half()
+    return [tensor.to(device) for tensor in arguments], expected.half().to(device)
+
+
+@pytest.mark.parametrize("shape", [(1, 256, 128), (20, 256, 256), (70, 256, 384), (0, 256, 128)])
+def test_flatmm(device, shape):
+    arguments, expected = flatmm_case(*shape, device)
+    assert wl.compat.flatmm_a8w8_blockscale(*arguments) is arguments[-1]
+    assert torch.equal(arguments[-1], expected)
+
+
+@pytest.mark.parametrize("m", [1, 20, 70])
+def test_flatmm_is_one_kernel_on_the_fp8_matrix_cores(m):
+    with wl.simulate("gfx942", sms=4) as simulation:
+        (xq, wq, *rest), _ = flatmm_case(m, 256, 128)
+        wl.compat.flatmm_a8w8_blockscale(xq, wq.view(2, -1), *rest)
+    (built,) = simulation.launched
+    assert_sound(built, "fp8_fp8")
+    assert all(access.ways == 1 for access in bank_conflicts(built.kernel))
+
+
+@pytest.mark.parametrize(
+    ("position", "spoil", "error", "message"),
+    [
+        (0, lambda t: t.view(torch.float8_e4m3fn), TypeError, "`xq` must be torch.float8_e4m3fnuz"),
+        (0, lambda t: t[:, :200], ValueError, "multiples of 128"),
+        (1, lambda t: t[:128], ValueError, r"`wq` must have shape \[256, 384\], not \[128, 384\]"),
+        (2, lambda t: t.T, ValueError, r"`x_scale` must have shape \[3, 5\], not \[5, 3\]"),
+        (2, lambda t: t.T.contiguous().T, ValueError, "`x_scale` must be contiguous"),
+        (3, lambda t: t.T, ValueError, r"`w_scale` must have shape \[3, 2\], not \[2, 3\]"),
+        (4, lambda t: t.bfloat16(), TypeError, "`out` must be torch.float16"),
+    ],
+)
+def test_flatmm_refuses_bad_arguments(position, spoil, error, message):
+    with wl.simulate("gfx942") as simulation:
+        arguments, _ = flatmm_case(5, 256, 384)
+        arguments[position] = spoil(arguments[position])
+        with pytest.raises(error, match=message):
+            wl.compat.flatmm_a8w8_blockscale(*arguments)
+    assert not simulation.launched
