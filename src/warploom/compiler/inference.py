@@ -15,12 +15,14 @@ from functools import partial
 import numpy as np
 
 from warploom.compiler.products import plan_product
+from warploom.compiler.tensor_memory import transfer_demand
 from warploom.compiler.transfers import coalesced_for
 from warploom.errors import CompileError
 from warploom.ir import tiles
 from warploom.ir.core import Group, walk
 from warploom.ir.kernel import Kernel
 from warploom.ir.memory import GlobalMemory, Window
+from warploom.ir.tensor_memory import TensorLoad, TensorStore
 from warploom.ir.tiles import Tile, TileOp, is_fill
 from warploom.layout.register import RegisterLayout, coalesced, local, replicated
 
@@ -109,6 +111,8 @@ def infer_layouts(kernel: Kernel) -> None:
     for op in operations:
         if isinstance(op, tiles.Gemm):
             pinned += plan_product(op, kernel.target).demands()
+        elif isinstance(op, TensorLoad | TensorStore):
+            pinned.append(transfer_demand(op))
     settle(list(pinned))
 
     windows: list[tuple[Tile, Window | None]] = [

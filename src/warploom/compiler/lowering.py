@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from warploom.compiler import bulk, registers, transfers
+from warploom.compiler import bulk, registers, tensor_memory, transfers
 from warploom.compiler.context import Lowering
 from warploom.compiler.products import WarpgroupPlan, plan_product
 from warploom.errors import CompileError
@@ -13,6 +13,7 @@ from warploom.ir import tiles
 from warploom.ir.core import Block, Scope, Statement, walk
 from warploom.ir.kernel import Kernel
 from warploom.ir.memory import Window
+from warploom.ir.tensor_memory import TensorAlloc, TensorFree, TensorGemm, TensorLoad, TensorStore
 from warploom.isa import wgmma
 from warploom.isa.mbarrier import BarrierArrive
 from warploom.isa.sync import ClusterArrive, FenceProxy
@@ -59,6 +60,11 @@ LOWERINGS: dict[type, Callable[[Lowering, Any], None]] = {
     tiles.Gemm: lambda b, op: plan_product(op, b.target).lower(b),
     tiles.GemmWait: _gemm_wait,
     tiles.Sync: lambda b, op: b.sync(),
+    TensorAlloc: tensor_memory.allocate,
+    TensorFree: tensor_memory.free,
+    TensorLoad: tensor_memory.load,
+    TensorStore: tensor_memory.store,
+    TensorGemm: tensor_memory.gemm,
 }
 
 
@@ -72,6 +78,7 @@ def lower_tiles(kernel: Kernel) -> None:
     written = {op.window.memory for op in statements if isinstance(op, tiles.StoreTile)}
     written |= {op.target.memory for op in statements if isinstance(op, tiles.CopyTile)}
     operands = [x for op in products if op.mode != "raw" for x in (op.a, op.b) if isinstance(x, Window)]
+    operands += [x for op in statements if isinstance(op, TensorGemm) and not op.raw for x in (op.a, op.b)]
     fenced = any(operand.memory in written for operand in operands)
 
     # Other work on the registers of an asynchronous product must stay on its own side of the fence and the wait.

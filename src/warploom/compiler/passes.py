@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from warploom.compiler.accumulators import move_accumulators
 from warploom.compiler.inference import infer_layouts
 from warploom.compiler.lowering import lower_tiles
 from warploom.compiler.placement import place_shared_memory
@@ -13,6 +14,7 @@ from warploom.ir.kernel import Kernel
 PASSES = (
     verify_scopes,
     remove_dead_tiles,
+    move_accumulators,  # before fusion, while each read of an accumulator is an operation of its own
     fuse_elementwise,  # before inference, which then has fewer tiles to settle
     infer_layouts,
     lower_tiles,

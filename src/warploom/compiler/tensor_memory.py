@@ -16,6 +16,7 @@ from warploom.ir.core import Group, Let, Run
 from warploom.ir.expr import TRUE, Expr, as_expr
 from warploom.ir.memory import BarrierMemory, Window
 from warploom.ir.tensor_memory import TensorAlloc, TensorFree, TensorGemm, TensorLoad, TensorStore, TensorWindow
+from warploom.ir.tiles import Tile
 from warploom.isa import tcgen05
 from warploom.isa.descriptors import Descriptor
 from warploom.isa.machine import Address
@@ -62,6 +63,15 @@ def transfer_layout(window: TensorWindow, group: Group) -> RegisterLayout:
     down, across = groups.shape
     quarter = tcgen05.fragment(window.height // 4, window.shape[1] // across)
     return groups.local(window.slabs // down, 1).spatial(4, 1) * quarter
+
+
+def transfer_demand(op: TensorLoad | TensorStore) -> tuple[Tile, RegisterLayout]:
+    """The layout in which it wants its register operand."""
+    try:
+        return next(op.tiles()), transfer_layout(op.window, op.group)
+    except CompileError as error:
+        error.span = op.span
+        raise
 
 
 def _transfers(b: Lowering, window: TensorWindow, held: Held) -> Iterator[tuple[Run, Expr, int]]:

@@ -8,12 +8,13 @@ from warploom.errors import CompileError, Span
 from warploom.ir.core import Block, Declare, For, Let, Statement
 from warploom.ir.expr import Expr, Special, Var, inlined
 from warploom.ir.kernel import Kernel
+from warploom.ir.tensor_memory import TensorAlloc
 from warploom.ir.tiles import Item, NewTile, Tile
 
 
 def _declared(statement: Statement) -> Any:
     match statement:
-        case Let(var=thing) | Item(var=thing) | NewTile(tile=thing) | Declare(array=thing):
+        case Let(var=thing) | Item(var=thing) | TensorAlloc(var=thing) | NewTile(tile=thing) | Declare(array=thing):
             return thing
     return None
 

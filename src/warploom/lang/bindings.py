@@ -16,6 +16,7 @@ from warploom.ir.expr import Var
 from warploom.lang.context import builder
 from warploom.lang.hardware import Barrier, Barriers
 from warploom.lang.products import Accumulator
+from warploom.lang.tensor_memory import TMemoryTensor
 from warploom.lang.values import RegisterTensor, Scalar, coerce, common_type
 from warploom.lang.views import SharedTensor
 
@@ -128,6 +129,8 @@ def named(name: str, value: Any) -> Any:
             value.expr.name = value.expr.name or name
         case Accumulator():
             named(name, value.tile)
+        case TMemoryTensor():
+            value.base.name = value.base.name or name
         case SharedTensor() | Barriers():
             value.memory.name = value.memory.name or name
         case Barrier():

@@ -27,6 +27,7 @@ from warploom.lang.arithmetic import TileArithmetic, deliver
 from warploom.lang.context import builder, constant_int, constant_shape, data_type, emit, one_of
 from warploom.lang.control import Attributes, Dim3, Range, ThreadGroup, grid_size, static_range
 from warploom.lang.products import Accumulator, emit_gemm
+from warploom.lang.tensor_memory import Tcgen05
 from warploom.lang.values import RegisterTensor, Scalar, index_expr, to_expr
 from warploom.lang.views import GlobalTensor, Pointer, SharedTensor, expect, load, same_type
 from warploom.layout.register import RegisterLayout
@@ -49,6 +50,7 @@ class Builtins(TileArithmetic):
     mbarrier = hardware.MBarrier()
     tma = hardware.Tma()
     wgmma = hardware.Wgmma()
+    tcgen05 = Tcgen05()
     cluster = hardware.Cluster()
     fence = hardware.Fence()
 

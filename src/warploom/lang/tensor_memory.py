@@ -114,7 +114,7 @@ class Tcgen05:
             b.emit(tcgen05.Relinquish())
 
     def slice(
-        self, tensor: TMemoryTensor, offsets: Sequence[Any], dims: Sequence[int] | None = None, *, shape: Sequence[int]
+        self, tensor: TMemoryTensor, offsets: Sequence[Any], dims: Sequence[int] | None, shape: Sequence[int]
     ) -> TMemoryTensor:
         """What indexing gives too: `tensor[stage, :, first : first + 32]`."""
         rank = len(expect(tensor, TMemoryTensor, "tensor").shape)
@@ -161,4 +161,4 @@ class Tcgen05:
 
     def _part(self, tensor: TMemoryTensor, offsets: Sequence[Any] | None, shape: Sequence[int] | None) -> TMemoryTensor:
         whole = expect(tensor, TMemoryTensor, "tensor").shape
-        return self.slice(tensor, offsets or [0] * len(whole), shape=shape or whole)
+        return self.slice(tensor, offsets or [0] * len(whole), None, shape or whole)

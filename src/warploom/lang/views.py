@@ -50,6 +50,12 @@ def _spanned(rank: int, shape: Sequence[int], offsets: Sequence[Any], dims: Sequ
     return axes
 
 
+def spanned_key(rank: int, offsets: Sequence[Any], shape: Sequence[int], dims: Sequence[int] | None) -> tuple[Any, ...]:
+    """The index that takes a tile of this shape at `offsets`."""
+    sizes = dict(zip(_spanned(rank, shape, offsets, dims), shape, strict=True))
+    return tuple(slice(at, at + sizes[dim]) if dim in sizes else at for dim, at in enumerate(offsets))
+
+
 def _swap_last(items: tuple[int, ...]) -> tuple[int, ...]:
     if len(items) < 2:
         raise CompileError("transposing needs two axes")
@@ -173,8 +179,7 @@ class SharedTensor:
 
     def window(self, offsets: Sequence[Any], shape: Sequence[int], dims: Sequence[int] | None = None) -> Window:
         spanned = _spanned(len(self.shape), shape, offsets, dims)
-        sizes = dict(zip(spanned, shape, strict=True))
-        part = self[tuple(slice(at, at + sizes[dim]) if dim in sizes else at for dim, at in enumerate(offsets))]
+        part = self[spanned_key(len(self.shape), offsets, shape, dims)]
         return part.whole.permute([sorted(spanned).index(dim) for dim in spanned])
 
     def item(self) -> Scalar:

@@ -20,6 +20,7 @@ from warploom.sim.execution import run_warp
 from warploom.sim.memory import Atlas, History, Memory
 from warploom.sim.order import Clock, Event, join
 from warploom.sim.program import program_of
+from warploom.sim.tensor_memory import TensorMemory
 from warploom.sim.warp import VERBS, Warp
 
 MAX_THREADS_AN_SM, MAX_BLOCKS_AN_SM = 2048, 16
@@ -59,6 +60,7 @@ class Block:
         self.shared = Memory(
             "shared memory", data, 0, History(grid.program.shared_atlas), grid.describe_shared, written
         )
+        self.tensor_memory = TensorMemory(grid.poison)
         self.barriers: dict[int, MBarrier] = {}
         self.meetings: dict[Any, Rendezvous] = {}
         self.queues: dict[Any, Queue] = {}
@@ -66,6 +68,7 @@ class Block:
 
     def check_exit(self) -> None:
         """Whatever touches a block's shared memory must be over before its last warp exits."""
+        self.tensor_memory.check_exit(self.name)
         known: Clock = {}
         for warp in self.warps:
             join(known, warp.publish())

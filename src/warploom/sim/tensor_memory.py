@@ -48,9 +48,8 @@ class Allocation(NamedTuple):
 
 class TensorMemory:
     def __init__(self, poison: int) -> None:
-        self.cells = np.full((LANES, COLUMNS * 4), poison, np.uint8).view(np.uint32)
-        self.written = np.zeros((LANES, COLUMNS), bool)
-        self.poison = self.cells[0, 0]
+        self.cells, self.written = np.empty((LANES, COLUMNS), np.uint32), np.empty((LANES, COLUMNS), bool)
+        self.poison = poison * 0x01010101
         self.allocations: list[Allocation] = []
         self.allowance = COLUMNS  # the most that the next allocation may take
         self.history: dict[tuple[str, Region, Any], Event] = {}
@@ -75,14 +74,14 @@ class TensorMemory:
         yield Blocked(lambda: bool(gaps()), lambda: f"for {count} free columns of tensor memory")
         columns = gaps()[-1]  # the last, so that code which takes the address for 0 goes wrong
         self.allocations.append(Allocation(name, columns, warp.event()))
+        self.cells[:, columns], self.written[:, columns] = self.poison, False
         return columns.start
 
     def relinquish(self) -> None:
         self.allowance = 0
 
     def free(self, warp: Warp, address: int, count: int) -> None:
-        place = self._access(warp, "freed", address, np.arange(LANES), count, None)
-        self.cells[place], self.written[place] = self.poison, False
+        self._access(warp, "freed", address, np.arange(LANES), count, None)
         self.allocations = [allocation for allocation in self.allocations if allocation.columns.start != address]
         self.history = {key: event for key, event in self.history.items() if not 0 <= key[1].start - address < count}
 

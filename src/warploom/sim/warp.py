@@ -30,7 +30,7 @@ FENCES = {"shared": "`fence.proxy_async()`", "global": '`fence.proxy_async(space
 class Warp:
     def __init__(self, block: Block, index: int) -> None:
         self.block, self.index, self.rank, self.grid = block, index, block.rank, block.grid
-        self.program = self.grid.program
+        self.program, self.tensor_memory = self.grid.program, block.tensor_memory
         self.name = f"warp {index} of {block.name}"
         self.lanes = self.grid.kernel.target.warp_size
         self.lane = np.arange(self.lanes, dtype=np.int32)[:, None]
