@@ -15,7 +15,7 @@ from warploom.lang.trace import trace
 from warploom.runtime import driver, modes
 from warploom.runtime.arguments import Arguments, as_buffer
 from warploom.runtime.built import BuiltKernel
-from warploom.sim.grid import simulate_launch
+from warploom.sim.grid import Observer, simulate_launch
 from warploom.targets import Target
 
 Launcher = Callable[[Sequence[int]], None]
@@ -58,7 +58,7 @@ def run(built: BuiltKernel, arguments: Arguments, device: torch.device) -> None:
     if (wanted := modes.PRECOMPILING.get()) is not None:
         wanted[built] = None
     elif device.type == "cpu":
-        _simulate(built, arguments, device)
+        run_simulated(built, arguments)
     else:
         launcher = _launcher(built, arguments.scalars, device, modes.DEPENDENT.get())
         launcher([tensor.data_ptr() for tensor in arguments.tensors.values()])
@@ -66,14 +66,13 @@ def run(built: BuiltKernel, arguments: Arguments, device: torch.device) -> None:
             recording.append((launcher, list(arguments.tensors.values())))
 
 
-def _simulate(built: BuiltKernel, arguments: Arguments, device: torch.device) -> None:
-    simulation = modes.SIMULATION.get()
-    assert simulation is not None
+def run_simulated(built: BuiltKernel, arguments: Arguments, observer: Observer | None = None) -> None:
     launch, sizes = plan_launch(built.kernel, arguments.scalars)
-    scratch = list(zip(_scratch(built, sizes, device), built.kernel.scratch, strict=True))
+    scratch = list(zip(_scratch(built, sizes, torch.device("cpu")), built.kernel.scratch, strict=True))
     buffers = [as_buffer(name, tensor) for name, tensor in arguments.tensors.items()]
     buffers += [as_buffer("scratch", tensor, initialised=declared.clean) for tensor, declared in scratch]
-    simulation.launched.append(built)
-    simulate_launch(built.kernel, launch, buffers, simulation.observer)
+    if simulation := modes.SIMULATION.get():
+        simulation.launched.append(built)
+    simulate_launch(built.kernel, launch, buffers, observer)
     if any(declared.clean and tensor.any() for tensor, declared in scratch):
         raise MemoryAccessError(f"{built.name} must leave its `requires_clean` tensor as zeros, and does not")

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from warploom.errors import ArgumentError
 from warploom.runtime.built import BuiltKernel, build_all
-from warploom.sim.grid import Observer
 from warploom.targets import Target, find_target
 
 T = TypeVar("T")
@@ -19,12 +18,13 @@ T = TypeVar("T")
 @dataclasses.dataclass
 class Simulation:
     target: Target
+    sms: int | None = None  # if the chip was shrunk
     launched: list[BuiltKernel] = dataclasses.field(default_factory=list)
-    observer: Observer | None = None
 
 
 SIMULATION: ContextVar[Simulation | None] = ContextVar("simulation", default=None)
 PRECOMPILING: ContextVar[dict[BuiltKernel, None] | None] = ContextVar("precompiling", default=None)
+INTERCEPTOR: ContextVar[Callable[[Any], None] | None] = ContextVar("interceptor", default=None)  # gets each `Call`
 DEPENDENT: ContextVar[bool] = ContextVar("dependent", default=True)
 RECORDING: ContextVar[list[Any] | None] = ContextVar("recording", default=None)  # gets (launch, tensors) pairs
 
@@ -39,12 +39,16 @@ def setting(variable: ContextVar[Any], value: T) -> Iterator[T]:
 
 
 @contextmanager
-def simulate(target: str | Target = "sm_90a", *, sms: int | None = None) -> Iterator[Simulation]:
-    """Inside, kernels given CPU tensors run on a simulated GPU with every check on. `sms` shrinks the chip."""
-    chip = find_target(target)
+def simulate(target: str | Target | None = None, *, sms: int | None = None) -> Iterator[Simulation]:
+    """Inside, kernels given CPU tensors run on a simulated GPU with every check on. `sms` shrinks the chip.
+
+    What is not given comes from an enclosing block, such as that of `warploom check`, or else is a whole `sm_90a`.
+    """
+    outer = SIMULATION.get() or Simulation(find_target("sm_90a"))
+    chip, sms = find_target(outer.target if target is None else target), outer.sms if sms is None else sms
     if sms is not None and sms < 1:
         raise ArgumentError(f"`sms` must be at least 1, not {sms}")
-    with setting(SIMULATION, Simulation(dataclasses.replace(chip, sms=sms or chip.sms))) as simulation:
+    with setting(SIMULATION, Simulation(dataclasses.replace(chip, sms=sms or chip.sms), sms)) as simulation:
         yield simulation
 
 
@@ -59,7 +63,7 @@ def dependent_launch(enabled: bool) -> Iterator[None]:
 def precompile() -> Iterator[dict[BuiltKernel, None]]:
     """Inside, kernel calls launch nothing. On leaving, all that they need is compiled in parallel."""
     wanted: dict[BuiltKernel, None] = {}
-    with setting(PRECOMPILING, wanted):
+    with setting(PRECOMPILING, wanted), setting(INTERCEPTOR, None):
         yield wanted
     for error in build_all(list(wanted)):
         if error is not None:

@@ -14,7 +14,9 @@ from warploom.lang.builtins import Builtins
 from warploom.lang.trace import parameter_types
 from warploom.runtime.arguments import Arguments, common_device, sort_arguments, target_of
 from warploom.runtime.built import BuiltKernel
+from warploom.runtime.call import Call
 from warploom.runtime.candidate import Candidate, run
+from warploom.runtime.modes import INTERCEPTOR
 from warploom.runtime.modes import precompile as precompile
 from warploom.runtime.tuner import Tuner, first_that_compiles
 from warploom.targets import Target, find_target
@@ -97,6 +99,9 @@ class Script(Builtins, metaclass=_ScriptType):
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         arguments = self._arguments(args, kwargs)
         device = common_device(arguments.tensors)
+        if (intercept := INTERCEPTOR.get()) is not None:
+            types = parameter_types(self._body)
+            return intercept(Call(type(self).__name__, types, self._tuner.candidates, arguments, target_of(device)))
         run(self._tuner.choose(arguments, device, target_of(device)), arguments, device)
 
     def compile(self, *args: Any, target: str | Target | None = None, **kwargs: Any) -> BuiltKernel:
