@@ -11,10 +11,12 @@ import typer
 from rich.console import Console
 from typer.core import TyperGroup
 
-from warploom.cli import bench, gemm, results
+from warploom.cli import bench, check, export, gemm, results
+from warploom.cli.scripts import UserScript
 from warploom.cli.shapes import SHAPES
 from warploom.errors import ArgumentError, Error
 from warploom.runtime import cache
+from warploom.targets import MAIN_TARGETS
 
 
 class _Commands(TyperGroup):
@@ -88,6 +90,49 @@ def bench_command(
         result for result in report.results if any(name.startswith(results.OURS) for name in result.failures)
     ]:
         raise Error(f"warploom failed on {len(failed)} of {len(report.results)} shapes; the JSON has each message")
+
+
+File = Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="A script that calls kernels when it is run.")]
+Rest = Annotated[list[str] | None, typer.Argument(metavar="[-- ARGUMENTS]", help="The script's own arguments.")]
+Sms = Annotated[int | None, typer.Option(min=1, help="The chip's multiprocessors. Two make persistent kernels loop.")]
+OneTarget = Annotated[str, typer.Option("--target", "-t", help="The GPU to compile for.")]
+Only = Annotated[str | None, typer.Option("--kernel", help="Only the kernels of this class.")]
+Dry = Annotated[bool, typer.Option("--dry-run", help="Compile without simulating, as large tensors need.")]
+Folder = Annotated[Path, typer.Option("--output", "-o", file_okay=False, help="The folder to write in.")]
+
+
+@app.command("check")
+def check_command(
+    file: File,
+    arguments: Rest = None,
+    targets: Annotated[
+        list[str] | None,
+        typer.Option("--target", "-t", help=f"By default sm_90a. May be repeated; `all` is {', '.join(MAIN_TARGETS)}."),
+    ] = None,
+    all_candidates: Annotated[
+        bool, typer.Option("--all-candidates", help="Check every tuning candidate, and that their results agree.")
+    ] = False,
+    sms: Sms = None,
+) -> None:
+    """Run a script with its kernels on the simulator, which finds races, deadlocks and bad accesses."""
+    names = [name for target in targets or ["sm_90a"] for name in (MAIN_TARGETS if target == "all" else [target])]
+    if not check.Check(all_candidates, typer.echo).run(UserScript(file, arguments or (), sms), names):
+        raise typer.Exit(1)
+
+
+@app.command("export")
+def export_command(
+    file: File,
+    arguments: Rest = None,
+    target: OneTarget = "sm_90a",
+    folder: Folder = Path(),
+    only: Only = None,
+    prefix: Annotated[str, typer.Option(help="How the names of the functions and files start.")] = "warploom",
+    dry: Dry = False,
+    sms: Sms = None,
+) -> None:
+    """Write each kernel that a script calls as C++ source, with a C header and a launcher."""
+    export.run(UserScript(file, arguments or (), sms), target, only, dry, prefix, folder, typer.echo)
 
 
 @cache_app.callback(invoke_without_command=True)

@@ -29,6 +29,11 @@ def identifier(name: str) -> str:
     return text if text[:1].isalpha() else f"v{text}"
 
 
+def comment(text: str) -> str:
+    """The text as it may follow `//`: with no line break, nor a backslash that would take in the next line."""
+    return "".join(ch if ch.isprintable() and ch != "\\" else " " for ch in text).rstrip()
+
+
 class Names:
     def __init__(self) -> None:
         self.given: dict[Any, str] = {}

@@ -8,7 +8,7 @@ from pathlib import Path
 from warploom import dtypes as t
 from warploom.codegen import dialects
 from warploom.codegen.dialects import TYPES
-from warploom.codegen.names import identifier
+from warploom.codegen.names import comment, identifier
 from warploom.codegen.writer import Writer, word_type
 from warploom.errors import Span
 from warploom.ir import core
@@ -66,10 +66,8 @@ class Printer:
     def line(self, text: str) -> None:
         span = self.span
         if span is not None and (self.quoted is None or (span.file, span.line) != (self.quoted.file, self.quoted.line)):
-            # The quotation must not end in a backslash, nor hold anything else that could end the comment.
-            quotation = f"{Path(span.file).name}:{span.line}: {span.text}"
-            safe = "".join(ch if ch.isprintable() and ch != "\\" else " " for ch in quotation).rstrip()
-            self.lines.append((f"{'  ' * self.depth}// {safe}", span))
+            quotation = comment(f"{Path(span.file).name}:{span.line}: {span.text}")
+            self.lines.append((f"{'  ' * self.depth}// {quotation}", span))
             self.quoted = span
         self.lines.append(("  " * self.depth + text, span))
 

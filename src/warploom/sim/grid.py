@@ -126,7 +126,7 @@ class Grid:
         self.maps = dict(
             zip(kernel.maps, (argument for argument in arguments if isinstance(argument, TensorMap)), strict=True)
         )
-        self.finished_blocks = 0
+        self.blocks, self.finished_blocks = math.prod(launch.grid), 0
         self.program = program_of(kernel)
         self.semaphores: dict[int, Clock] = {}
         self.writes: list[Write] = []

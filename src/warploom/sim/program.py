@@ -12,6 +12,7 @@ from warploom.ir.expr import Element, Expr, Registers
 from warploom.ir.kernel import Kernel
 from warploom.isa.machine import Instruction
 from warploom.isa.memory import AtomicAdd, Store
+from warploom.isa.sync import Release
 from warploom.isa.tma import TmaStore
 from warploom.sim.memory import Access, Atlas
 from warploom.sim.values import Closure, compile_value
@@ -27,7 +28,7 @@ class Program:
         self._slots: dict[tuple[int, int], tuple[Run | Element, np.dtype, np.ndarray]] = {}
 
         statements = list(walk(kernel.body))
-        self.outputs = {s.address.pointer for s in statements if isinstance(s, Store | AtomicAdd)}
+        self.outputs = {s.address.pointer for s in statements if isinstance(s, Store | AtomicAdd | Release)}
         self.outputs |= {s.map.pointer for s in statements if isinstance(s, TmaStore)}
 
     def closure(self, value: Expr) -> Closure:

@@ -1,0 +1,63 @@
+"""`warploom export`: each kernel that a script calls, as files that a C++ program builds without Python."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from warploom.cli.scripts import UserScript, each_kernel, settings, watching
+from warploom.codegen.launcher import Parameter, print_launcher
+from warploom.dtypes import DataType, PointerType
+from warploom.errors import ArgumentError
+from warploom.lang.trace import Scalars
+from warploom.runtime.built import BuiltKernel
+from warploom.runtime.call import Call
+from warploom.sim.program import program_of
+
+
+def run(
+    script: UserScript, target: str | None, only: str | None, dry: bool, prefix: str, folder: Path,
+    say: Callable[[str], None],
+) -> None:  # fmt: skip
+    if not re.fullmatch(r"[a-z][a-z0-9]*(_[a-z0-9]+)*", prefix):
+        raise ArgumentError(f"--prefix starts a C function's name, so it is like `my_engine`; got {prefix!r}")
+    folder = folder.resolve()  # the script may change directory
+    files: dict[str, str] = {}
+
+    def visit(call: Call, built: BuiltKernel, name: str) -> None:
+        built.build()
+        snake_case = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower()
+        files.update(print_launcher(built.kernel, f"{prefix}_{snake_case}", [*_parameters(call, built)], _notes(call)))
+        if not dry:
+            with watching(call.name) as observer:
+                call.simulate(built, observer)
+
+    each_kernel(script, target, only, dry, visit)
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, text in files.items():
+        (folder / name).write_text(text, encoding="utf-8")
+        say(f"Wrote {folder / name}")
+
+
+def _notes(call: Call) -> list[str]:
+    fixed = {**call.choices(call.lower()), **call.constants}
+    notes = [f"Fixed when it was exported: {settings(fixed)}."] * bool(fixed)
+    return [*notes, f"Where it asks for the number of multiprocessors, it was told {call.target.sms}."]
+
+
+def _parameters(call: Call, built: BuiltKernel) -> Iterator[Parameter]:
+    """In the order of `__call__`, less the constants, and with a scalar for each item of a tuple."""
+    kernel = built.kernel
+    scalars, pointers = zip(kernel.scalars, call.arguments.scalars, strict=True), iter(kernel.pointers)
+    for (name, kind), known in zip(call.types.items(), call.arguments.known, strict=True):
+        if isinstance(kind, PointerType):
+            pointer, tensor = next(pointers), call.arguments.tensors[name]
+            note = f"{kind.element or 'untyped'}, aligned to {known} bytes; in the script, {list(tensor.shape)}"
+            strides = "" if tensor.is_contiguous() else f" with strides {list(tensor.stride())}"
+            yield Parameter(pointer, note + strides, pointer in program_of(kernel).outputs)
+        elif isinstance(kind, DataType | Scalars):
+            for _ in range(known if isinstance(kind, Scalars) else 1):
+                var, value = next(scalars)
+                bits = f"the bits of a {var.dtype}; " * (var.dtype.is_float and var.dtype.bits < 32)
+                yield Parameter(var, f"{bits}in the script, {value}")

@@ -1,0 +1,88 @@
+"""Prints a kernel for a C++ program: a C header, and a source file with the kernel and a function that launches it.
+
+The function does at run time what `compiler.launch` and the drivers in `runtime` do in Python.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jinja2
+
+from warploom import dtypes as t
+from warploom.codegen.dialects import TYPES
+from warploom.codegen.names import comment
+from warploom.codegen.printer import print_kernel
+from warploom.codegen.writer import Writer
+from warploom.compiler.launch import MAX_GRID
+from warploom.errors import CompileError
+from warploom.ir.expr import Expr, Var, inlined
+from warploom.ir.kernel import Kernel
+
+WORKSPACE_ALIGNMENT = 256
+_OWN_NAMES = "workspace stream grid config attributes arguments status maps restrict size_t"
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("warploom.codegen"),
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    keep_trailing_newline=True,
+)
+_TEMPLATES.filters["comment"] = comment
+
+
+class Parameter(NamedTuple):
+    var: Var  # one of the kernel's scalars or pointers
+    note: str
+    written: bool = False
+
+
+def print_launcher(kernel: Kernel, name: str, parameters: Sequence[Parameter], notes: Sequence[str]) -> dict[str, str]:
+    """The text of both files, by file name. `name` is the function's, and the notes go into the header."""
+    amd = kernel.target.vendor == "amd"
+    c = Writer(kernel.target)
+    c.names.visible |= {name, *_OWN_NAMES.split()}
+
+    def on_host(value: Expr) -> str:
+        text = c(inlined(value))
+        if any(word in code for word in ("asm", "bit_cast") for code in (text, *c.definitions())):
+            raise CompileError(f"the launch of {kernel.name} depends on `{text}`, which only a GPU can compute")
+        return text
+
+    def declaration(parameter: Parameter) -> str:
+        pointer = "void*" if parameter.written else "const void*"
+        return f"{pointer if parameter.var in kernel.pointers else _c_type(parameter.var.dtype)} {c(parameter.var)}"
+
+    renamed = copy.copy(kernel)
+    renamed.name = name.removeprefix("warploom_") + "_kernel"
+    context = {
+        "kernel": kernel,
+        "name": name,
+        "notes": notes,
+        "source": print_kernel(renamed),
+        "api": "hip" if amd else "cuda",
+        "suffix": "hip" if amd else "cu",
+        "parameters": [(declaration(parameter), parameter) for parameter in parameters],
+        "scalars": [declaration(parameter) for parameter in parameters if parameter.var in kernel.scalars],
+        "c": c,
+        "on_host": on_host,
+        "types": TYPES,
+        "max_grid": MAX_GRID,
+        "alignment": WORKSPACE_ALIGNMENT,
+        "large_cluster": math.prod(kernel.cluster) > 8,
+    }
+    # The functions' bodies come first, because printing them collects the helpers that they call.
+    functions = _TEMPLATES.get_template("functions.cpp.jinja").render(context)
+    return {
+        f"{name}.h": _TEMPLATES.get_template("header.h.jinja").render(context),
+        f"{name}.{context['suffix']}": _TEMPLATES.get_template("source.cpp.jinja").render(context, functions=functions),
+    }
+
+
+def _c_type(dtype: t.DataType) -> str:
+    if dtype in (t.boolean, t.float32, t.float64):
+        return TYPES[dtype]
+    return f"{'u' * (dtype.kind != 'int')}int{dtype.bits}_t"  # a narrow float travels as its bits
