@@ -9,12 +9,13 @@ from warploom.ir.kernel import Kernel
 from warploom.ir.memory import BarrierMemory, BarrierRef
 from warploom.isa.mbarrier import BarrierInit, BarrierInitFence
 from warploom.isa.sync import ClusterArrive, ClusterWait
+from warploom.isa.tcgen05 import Commit
 from warploom.isa.tma import PrefetchMap, TmaLoad
 
 
 def _reaches_other_barriers(kernel: Kernel) -> bool:
     for statement in walk(kernel.body):
-        if isinstance(statement, TmaLoad) and statement.multicast is not None:
+        if isinstance(statement, TmaLoad | Commit) and statement.multicast is not None:
             return True
         if any(isinstance(part, BarrierRef) and part.rank is not None for part in statement.operands()):
             return True

@@ -8,7 +8,7 @@ import math
 import torch
 
 from warploom.errors import ArgumentError
-from warploom.ops import checks, hopper, portable
+from warploom.ops import blackwell, checks, hopper, portable
 from warploom.targets import Target
 
 Tensor = torch.Tensor
@@ -102,7 +102,10 @@ def _loadable(tensor: Tensor) -> bool:
 def _dispatch(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, activation: str | None, target: Target) -> None:
     (*outer, batches, m, n), k = out.shape, a.shape[-1]
     large = k > 0 and (batches == 1 or (min(m, n) >= 128 and k >= 128))
-    if large and not outer and _loadable(a) and _loadable(b) and target.has("wgmma"):
+    persistent = large and not outer and _loadable(a) and _loadable(b)
+    if persistent and target.has("wgmma"):
         hopper.hopper_product(a, b, bias, out, activation, target)
+    elif persistent and target.has("tcgen05"):
+        blackwell.blackwell_product(a, b, bias, out, activation, target)
     else:
         portable.portable_product(a, b, bias, out, activation, target)

@@ -32,7 +32,7 @@ def _kernel(tiling: Tiling, operands: Operands) -> HopperGemm:
     return HopperGemm(tiling, operands)
 
 
-def _rows(tensor: torch.Tensor) -> tuple[int, int, int]:
+def operand_rows(tensor: torch.Tensor) -> tuple[int, int, int]:
     """Its distinct batches, their stride, and the stride of the axis that is not contiguous."""
     stride = tensor.stride(1 if tensor.stride(2) == 1 else 2)
     return (len(tensor), tensor.stride(0), stride) if tensor.stride(0) else (1, stride, stride)
@@ -75,9 +75,9 @@ def hopper_product(
         n,
         k,
         a,
-        *_rows(a),
+        *operand_rows(a),
         b,
-        *_rows(b),
+        *operand_rows(b),
         out,
         *out.stride(),
         out if bias is None else bias,

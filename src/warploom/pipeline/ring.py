@@ -67,6 +67,13 @@ class Ring(Class):
             self.mbarrier.arrive(self.full[cursor.stage])
         cursor.advance()
 
+    def fill_by_products(self, cursor: Cursor) -> Iterator[Any]:
+        """For a ring of sums in tensor memory: the stage is full once the body's `tcgen05.mma` calls are complete."""
+        self.mbarrier.wait(self.empty[cursor.stage], cursor.phase ^ 1)
+        yield cursor.stage
+        self.tcgen05.commit(self.full[cursor.stage])
+        cursor.advance()
+
     def drain(self, cursor: Cursor) -> None:
         """The producer's last call: it keeps the block alive until its peers have made their last releases."""
         if self.peers > 1:
@@ -80,6 +87,11 @@ class Ring(Class):
         self.mbarrier.wait(self.full[stage], cursor.phase)
         cursor.advance()
         return stage
+
+    def release_after_products(self, stage: Any) -> None:
+        """The tensor cores give the stage back, as one warp, once this warp's `tcgen05.mma` calls are complete."""
+        peers = (1 << self.peers) - 1 << self.first_peer if self.peers > 1 else None
+        self.tcgen05.commit(self.empty[stage], multicast_mask=peers)
 
     def release(self, stage: Any, when: Any = True) -> None:
         """Each warp of the group gives the stage back. Unlike an `if` around the call, `when` needs no branch, which
