@@ -16,7 +16,7 @@ from warploom.layout.banks import conflict_ways
 from warploom.layout.shared import default_shared_layout, row_major
 from warploom.targets import find_target
 
-VENDOR = json.loads((Path(__file__).parents[1] / "data" / "mfma_layouts.json").read_text())
+VENDOR = json.loads((Path(__file__).parents[1] / "data" / "isa" / "mfma_layouts.json").read_text())
 EVERYWHERE = (wl.float16, wl.bfloat16, wl.int8, wl.float32)
 
 

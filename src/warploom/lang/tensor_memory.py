@@ -160,5 +160,7 @@ class Tcgen05:
         _whole_warps().emit(tcgen05.WaitStore())
 
     def _part(self, tensor: TMemoryTensor, offsets: Sequence[Any] | None, shape: Sequence[int] | None) -> TMemoryTensor:
-        whole = expect(tensor, TMemoryTensor, "tensor").shape
-        return self.slice(tensor, offsets or [0] * len(whole), None, shape or whole)
+        if offsets is None and shape is None:
+            return expect(tensor, TMemoryTensor, "tensor")
+        rows = expect(tensor, TMemoryTensor, "tensor").strides.index(0)
+        return self.slice(tensor, offsets or [0] * len(tensor.shape), [rows, -1], shape or tensor.matrix.shape)

@@ -13,10 +13,12 @@ import numpy as np
 from warploom.errors import MemoryAccessError
 from warploom.isa.machine import Blocked, Stamp
 from warploom.isa.tcgen05 import COLUMNS, LANES
-from warploom.sim.order import Event, race
+from warploom.sim.order import Event, missing_order, race
 
 if TYPE_CHECKING:
     from warploom.sim.warp import Warp
+
+SYNC_BEFORE_FREE = "a `self.sync()` of a group that holds both, before the `tcgen05.dealloc`"
 
 
 @dataclass(eq=False)
@@ -51,6 +53,7 @@ class TensorMemory:
         self.cells, self.written = np.empty((LANES, COLUMNS), np.uint32), np.empty((LANES, COLUMNS), bool)
         self.poison = poison * 0x01010101
         self.allocations: list[Allocation] = []
+        self.frees: dict[Allocation, Event] = {}
         self.allowance = COLUMNS  # the most that the next allocation may take
         self.history: dict[tuple[str, Region, Any], Event] = {}
         self.products: dict[tuple[Warp, int], Stream] = defaultdict(
@@ -82,7 +85,9 @@ class TensorMemory:
 
     def free(self, warp: Warp, address: int, count: int) -> None:
         self._access(warp, "freed", address, np.arange(LANES), count, None)
-        self.allocations = [allocation for allocation in self.allocations if allocation.columns.start != address]
+        allocation = self._owner(address)
+        self.allocations.remove(allocation)
+        self.frees[allocation] = warp.event()
         self.history = {key: event for key, event in self.history.items() if not 0 <= key[1].start - address < count}
 
     def check_exit(self, block: str) -> None:
@@ -127,8 +132,11 @@ class TensorMemory:
 
     # ---- Checks
 
+    def _owner(self, column: int) -> Allocation:
+        return next(allocation for allocation in self.allocations if column in allocation.columns)
+
     def _describe(self, lane: int, column: int) -> str:
-        name, columns, _ = next(allocation for allocation in self.allocations if column in allocation.columns)
+        name, columns, _ = self._owner(column)
         return f"lane {lane}, column {column - columns.start} of `{name}` in tensor memory"
 
     def _read(self, warp: Warp, place: tuple[np.ndarray, slice]) -> np.ndarray:
@@ -141,6 +149,9 @@ class TensorMemory:
         """Checks an access and notes it. Returns its index into the cells."""
         lanes, start = lanes + (address >> 16), address & 0xFFFF
         if not any(start in columns and start + count <= columns.stop for _, columns, _ in self.allocations):
+            for (name, columns, _), freed in self.frees.items():
+                if start in columns and freed.warp is not warp and not freed.precedes(warp.clock):
+                    raise race(f"`{name}` in tensor memory", "freed", freed, verb, warp.event(by), SYNC_BEFORE_FREE)
             raise warp.fault(MemoryAccessError, f"tensor memory that is not allocated, or no longer, is {verb}")
         region, event = Region(frozenset(lanes.tolist()), start, start + count), warp.event(by)
         key = verb, region, event.agent
@@ -150,6 +161,9 @@ class TensorMemory:
             # A thread's products on one sum queue up, and a warp's loads are over when they return.
             in_order = agent is warp.everyone or (verb == "summed into" and (earlier, other, agent) == key)
             if not (in_order or before.precedes(warp.clock)) and (common := other.lanes & region.lanes):
-                raise race(self._describe(min(common), max(start, other.start)), earlier, before, verb, event)
+                missing = missing_order(before, warp)
+                if earlier == "read" and isinstance(event.agent, Stream):  # the read may have been meant to come later
+                    missing = f"{event.agent.remedy}; or, if the read is meant to come first, {missing}"
+                raise race(self._describe(min(common), max(start, other.start)), earlier, before, verb, event, missing)
         self.history[key] = event
         return lanes, slice(start, start + count)
