@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import linecache
 from dataclasses import dataclass
+from pathlib import PurePath
 
 
 @dataclass(frozen=True)
@@ -15,7 +16,18 @@ class Span:
     caller: Span | None = None
 
     @property
+    def place(self) -> str:
+        return f"{PurePath(self.file).name}:{self.line}"
+
+    @property
     def text(self) -> str:
+        """The line and, if it leaves a bracket open, the few that continue it."""
+        text = ""
+        for line in range(self.line, self.line + 8):
+            more = linecache.getline(self.file, line).strip()
+            text += more if text.endswith(("(", "[")) or more.startswith((")", "]")) else f" {more}"
+            if sum(map(text.count, "([")) <= sum(map(text.count, ")]")):
+                return text.strip()
         return linecache.getline(self.file, self.line).strip()
 
     def __str__(self) -> str:

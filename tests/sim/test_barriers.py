@@ -34,7 +34,9 @@ class Pipeline(wl.Script):
         with self.warp_group(0, 2):
             total = self.register_tensor(dtype=float32, shape=[8, 32], init=0)
             for step in range(6 if mistake == "one lap more" else 5):
-                if mistake != "no wait for data":
+                if mistake == "wrong parity":
+                    self.mbarrier.wait(full[step % 2], step // 2 % 2 ^ 1)
+                elif mistake != "no wait for data":
                     self.mbarrier.wait(full[step % 2], 0 if mistake == "no flip" else step // 2 % 2)
                 if mistake == "early release":
                     self.mbarrier.arrive(empty[step % 2])
@@ -47,7 +49,11 @@ class Pipeline(wl.Script):
 @pytest.mark.parametrize(
     ("mistake", "error", "says"),
     [
-        ("count too high", DeadlockError, ["threads 64-95", "`empty[0]`", "phase 0", "1 of 65 arrivals", "`full[0]`"]),
+        (
+            "count too high",
+            DeadlockError,
+            ["threads 64-95", "`empty[0]`", "phase 0", "1 of 65", "64 from test_barriers"],
+        ),
         ("no release", DeadlockError, ["`empty[0]`", "64 of 64 arrivals", "self.mbarrier.wait(empty["]),
         ("first phase", DeadlockError, ["`empty[0]`", "`full[0]`", "warps 0-1 of block (0, 0, 0)"]),
         ("too many bytes", DeadlockError, ["threads 0-63", "`full[0]`", "phase 0", "owed 16 bytes"]),
@@ -55,8 +61,9 @@ class Pipeline(wl.Script):
         ("one lap more", DeadlockError, ["`full[1]`", "phase 2", "1 of 1 arrivals", "exited: warp 2"]),
         ("count too low", RaceError, ["`empty[0]`", "count (32)"]),
         ("no wait for room", RaceError, ["`full[0]`", "phase 1", "arrive_and_expect_tx"]),
-        ("no wait for data", RaceError, ["`tiles`[0, ", "a TMA load", "a wait on barrier `full[0]`"]),
-        ("no flip", RaceError, ["barrier `", "their phases"]),
+        ("no wait for data", RaceError, ["`tiles`[0, ", "a TMA load", "a wait on barrier `full[0]`", "parity is 0"]),
+        ("wrong parity", RaceError, ["`full[0]`", "% 2 ^ 1)", "global_to_shared", "passed at once"]),
+        ("no flip", RaceError, ["passed twice for the same phase of barrier `full[0]`", "0 if mistake =="]),
         ("early release", RaceError, ["`tiles`[", "self.load_shared(", "self.tma.global_to_shared("]),
     ],
 )

@@ -73,7 +73,9 @@ class HalfFilled(wl.Script):
         self.store_global(self.global_view(y, shape=[1 if fixed else 2, 32]), whole, offsets=[0, 0])
 
 
-@pytest.mark.parametrize(("where", "element"), [("shared", "`tile`[1, 0]"), ("global", "`scratch`")])
+@pytest.mark.parametrize(
+    ("where", "element"), [("shared", "`tile`[1, 0]"), ("global", "byte 128 of a `global_tensor`")]
+)
 def test_uninitialised_memory_is_a_fault_only_if_it_reaches_the_output(where, element):
     expected = torch.stack([ramp(32), torch.zeros(32)])
     twins(MemoryAccessError, HalfFilled(where), ramp(32), expected, says=["reaches `y`[1, 0]", element, "whole = "])

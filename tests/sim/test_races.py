@@ -28,7 +28,7 @@ class Broadcast(wl.Script):
 @any_vendor
 def test_read_of_what_one_warp_wrote(target):
     says = ["`first`[", "self.store_shared(first, values)", "self.load_shared(first)", "threads 0-31", "threads 0-511"]
-    twins(RaceError, Broadcast(), ramp(32), ramp(32).repeat(16, 1), says=[*says, "`self.sync()`"], target=target)
+    twins(RaceError, Broadcast(), ramp(32), ramp(32).repeat(16, 1), says=[*says, "holds both"], target=target)
 
 
 class Transposes(wl.Script):
@@ -179,7 +179,7 @@ class Square(wl.Script):
     ("without", "says"),
     [
         ("proxy fence", ["`tile`[", "self.store_shared(tile", "self.wgmma.mma(", "`fence.proxy_async()`"]),
-        ("fence", ["`total`", "`wgmma.fence()`", "self.wgmma.mma("]),
+        ("fence", ["`total`", "total = self.register_tensor(", "`wgmma.fence()`", "self.wgmma.mma("]),
         ("commit", ["registers of `total`", "`wgmma.commit_group()`"]),
         ("wait", ["registers of `total`", "self.wgmma.mma(", "self.store_global(", "`wgmma.wait_group`"]),
         ("patience", ["`tile`[", "read by a wgmma", "init=0", "`wgmma.wait_group`"]),
@@ -298,3 +298,20 @@ def test_cluster_without(without, says):
 def test_halves_of_the_cluster_barrier_must_alternate(without, error, says):
     x = ramp(2, 32)
     twins(error, Exchange(without), x, x.flip(0), says=[says])
+
+
+class Gift(wl.Script):
+    def __call__(self, fixed: bool, x: ~float32, y: ~float32):
+        self.attrs.blocks, self.attrs.cluster_blocks, self.attrs.warps = 2, 2, 1
+        inbox, rank = self.shared_tensor(dtype=float32, shape=[32]), self.cluster.blockRank
+        values = self.load_global(self.global_view(x, shape=[2, 32]), offsets=[rank, 0], shape=[32])
+        if fixed:
+            self.cluster.sync(relaxed=True)
+        self.store_shared(self.cluster.map_shared_addr(inbox, 1 - rank), values)
+        self.cluster.sync()
+        self.store_global(self.global_view(y, shape=[2, 32]), self.load_shared(inbox), offsets=[rank, 0])
+
+
+def test_store_to_a_block_that_may_not_have_started():
+    x = ramp(2, 32)
+    twins(RaceError, Gift(), x, x.flip(0), says=["block (1, 0, 0)", "may not have started", "map_shared_addr"])

@@ -29,6 +29,9 @@ class BarrierInitFence(Instruction):
     def text(self, c: Writer) -> str:
         return c.ptx("barrier_init_fence", "fence.mbarrier_init.release.cluster;") if c.target.has("cluster") else ""
 
+    def run(self, warp: Machine) -> None:
+        warp.publish_barriers()
+
 
 @dataclass(eq=False)
 class BarrierArrive(Instruction):

@@ -60,11 +60,10 @@ class Wgmma(Instruction):
 
     def run(self, warp: Machine) -> None:
         batches, used = warp.batches("wgmma", warps=4), self.used
-        if unfenced := used & warp.unfenced:
-            name = min(registers.name for registers in unfenced)
-            raise warp.fault(
-                RaceError, f"`{name}` was touched since the last `wgmma.fence()`: add one before this product"
-            )
+        if unfenced := used & warp.unfenced.keys():
+            registers = min(unfenced, key=lambda registers: registers.name)
+            touch = f"race on the registers of `{registers.name}`, last touched at\n{warp.unfenced[registers].span}"
+            raise warp.fault(RaceError, f"{touch}\nMissing between that and the product: `wgmma.fence()`")
         stamp, layout = batches.stamp(), warp_accumulator(self.n)
         if isinstance(self.a, Run):
             a = gather(warp.get(self.a, 1), self.dtype, operand_a(self.dtype))

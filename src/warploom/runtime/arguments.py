@@ -87,7 +87,7 @@ def target_of(device: torch.device) -> Target:
     return simulation.target
 
 
-def as_buffer(name: str, tensor: torch.Tensor, initialised: bool = True) -> Buffer:
+def as_buffer(name: str, tensor: torch.Tensor) -> Buffer:
     size, axes = tensor.element_size(), list(zip(tensor.shape, tensor.stride(), strict=True))
     nbytes = size * (1 + sum((length - 1) * stride for length, stride in axes)) if math.prod(tensor.shape) else 0
     data = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage(), tensor.storage_offset() * size, (nbytes,))
@@ -106,4 +106,4 @@ def as_buffer(name: str, tensor: torch.Tensor, initialised: bool = True) -> Buff
                 position[axis], rest = divmod(rest, axes[axis][1])
         return f"`{name}`{position}"
 
-    return Buffer(tensor.data_ptr(), data.numpy(), describe, initialised, owned)
+    return Buffer(tensor.data_ptr(), data.numpy(), describe, owned=owned)

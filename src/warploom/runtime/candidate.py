@@ -15,7 +15,7 @@ from warploom.lang.trace import trace
 from warploom.runtime import driver, modes
 from warploom.runtime.arguments import Arguments, as_buffer
 from warploom.runtime.built import BuiltKernel
-from warploom.sim.grid import Observer, simulate_launch
+from warploom.sim.grid import Buffer, Observer, simulate_launch
 from warploom.targets import Target
 
 Launcher = Callable[[Sequence[int]], None]
@@ -70,7 +70,10 @@ def run_simulated(built: BuiltKernel, arguments: Arguments, observer: Observer |
     launch, sizes = plan_launch(built.kernel, arguments.scalars)
     scratch = list(zip(_scratch(built, sizes, torch.device("cpu")), built.kernel.scratch, strict=True))
     buffers = [as_buffer(name, tensor) for name, tensor in arguments.tensors.items()]
-    buffers += [as_buffer("scratch", tensor, initialised=declared.clean) for tensor, declared in scratch]
+    buffers += [
+        Buffer(tensor.data_ptr(), tensor.numpy(), "byte {} of a `global_tensor`".format, initialised=declared.clean)
+        for tensor, declared in scratch
+    ]
     if simulation := modes.SIMULATION.get():
         simulation.launched.append(built)
     simulate_launch(built.kernel, launch, buffers, observer)

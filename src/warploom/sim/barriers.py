@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from warploom.errors import RaceError
+from warploom.errors import RaceError, Span
 from warploom.isa.machine import Blocked, Stamp
 from warploom.sim.deadlock import name_warps
-from warploom.sim.order import Clock, Event, join
+from warploom.sim.order import Clock, Event, join, race
 
 if TYPE_CHECKING:
     from warploom.sim.warp import Warp
@@ -44,15 +44,33 @@ class Rendezvous:
 class MBarrier:
     """As an agent, its time is the number of phases that have ended."""
 
-    def __init__(self, name: str, expected: int) -> None:
-        self.name, self.expected = name, expected
+    def __init__(self, name: str, expected: int, made: Event) -> None:
+        self.name, self.expected, self.made = name, expected, made
         self.remedy = f"a wait on {name} for the phase that covers it"
+        self.published = False  # to the copy engine and to the cluster, by a fence
         self.phase, self.pending, self.owed_bytes = 0, expected, 0
         self.gathering: Clock = {}
         self.ended: Clock = {}
         self.ender: Event | None = None  # of the latest phase
         self.waits: dict[Any, Event] = {}  # that passed during this phase
         self.visits: dict[Any, Event] = {}  # by other blocks, which this one must outlive
+        self.arrivals: Counter[Span | None] = Counter()  # in this phase
+        self.awaited: dict[Warp, tuple[int, Span | None]] = {}  # the phase and the line of each warp's latest wait
+
+    def missing_wait(self, copy: Event, warp: Warp) -> str:
+        text = f"a wait on {self.name} for phase {copy.time - 1}, whose parity is {(copy.time - 1) % 2}"
+        awaited, span = self.awaited.get(warp, (0, None))
+        return text if span is None else f"{text}. The latest, at {span.place}, {_meaning(awaited)}"
+
+    def check_ready(self, warp: Warp) -> None:
+        if not self.made.has_passed(warp.clock):
+            raise race(self.name, "initialised", self.made, "used", warp.event())
+        if warp.block is not self.made.warp.block:
+            self._check_published(warp)
+
+    def _check_published(self, warp: Warp) -> None:
+        if not self.published:
+            raise race(self.name, "initialised", self.made, "signalled", warp.event(), "`fence.mbarrier_init`")
 
     def _contribute(self, warp: Warp, what: str) -> None:
         if warp.clock.get(self, 0) < self.phase:
@@ -76,6 +94,7 @@ class MBarrier:
                 f"its count ({self.expected}); every thread of a group arrives",
             )
         self.pending -= count
+        self.arrivals[warp.statement.span] += count
         if also is not None:
             join(self.gathering, {also.agent: also.time})
         self._release(warp)
@@ -84,50 +103,61 @@ class MBarrier:
         return Stamp(self, self.phase + 1, engine)
 
     def deliver(self, warp: Warp, nbytes: int) -> None:
+        self._check_published(warp)
         self._contribute(warp, "a copy")
         self.owed_bytes -= nbytes
         self._release(warp)
 
     def _release(self, warp: Warp) -> None:
-        if self not in warp.block.barriers.values():
+        if warp.block is not self.made.warp.block:
             self.visits[warp] = warp.event()
         join(self.gathering, warp.publish())
         if self.pending or self.owed_bytes:
             return
         for wait in self.waits.values():
             if not wait.precedes(self.gathering):
-                raise self._overrun(wait, self.phase, warp.event())
+                raise self._overrun(wait, self.phase - 1, self.phase, warp.event())
         self.phase, self.pending, self.waits = self.phase + 1, self.expected, {}
         self.ended = {**join(self.gathering, self.ended), self: self.phase}
-        self.gathering, self.ender = {}, warp.event()
+        self.gathering, self.ender, self.arrivals = {}, warp.event(), Counter()
 
-    def _overrun(self, wait: Event, phase: int, ender: Event | None) -> RaceError:
+    def _overrun(self, wait: Event, awaited: int, phase: int, ender: Event | None) -> RaceError:
         return RaceError(
             f"race on {self.name}: a wait may see another phase than it means, and then pass early or hang.\n"
-            f"It is awaited by {wait}\nand its phase {phase} is ended by {ender}\nNothing orders the two: "
-            "check how the wait's phase is flipped, and what keeps the barrier from running ahead of the waiter."
+            f"It is awaited by {wait}\nand its phase {phase} is ended by {ender}\nNothing orders the two. "
+            f"In this run the wait {_meaning(awaited)}: check how its parity is flipped, "
+            "and what keeps the barrier from running ahead of the waiter."
         )
 
-    def wait(self, warp: Warp, parity: int) -> Iterator[Blocked]:
-        def reason() -> str:
-            owed = [f"{self.pending} of {self.expected} arrivals"] * bool(self.pending)
-            owed += [f"{self.owed_bytes} bytes"] * (self.owed_bytes > 0)
-            excess = f"; {-self.owed_bytes} bytes came that nobody announced" * (self.owed_bytes < 0)
-            debt = " and ".join(owed) or "nothing"
-            return f"on {self.name} for the end of phase {self.phase}, which is owed {debt}{excess}"
+    def _debt(self) -> str:
+        owed = [f"{self.pending} of {self.expected} arrivals"] * bool(self.pending)
+        owed += [f"{self.owed_bytes} bytes"] * (self.owed_bytes > 0)
+        came = [f"{count} from {span.place}" for span, count in self.arrivals.items() if span and self.pending]
+        text = f"on {self.name} for the end of phase {self.phase}, which is owed {' and '.join(owed) or 'nothing'}"
+        text += f" (it has had {', '.join(came)})" * bool(came)
+        return text + f"; {-self.owed_bytes} bytes came that nobody announced" * (self.owed_bytes < 0)
 
+    def wait(self, warp: Warp, parity: int) -> Iterator[Blocked]:
         if parity not in (0, 1):
             raise warp.fault(RaceError, f"a phase is 0 or 1, not {parity}")
         # A parity names one phase only to a warp that knows the phase before that one to be over.
         awaited = self.phase - (self.phase % 2 != parity)
         if warp.clock.get(self, 0) < awaited:
-            raise self._overrun(warp.event(), self.phase - 1, self.ender)
+            raise self._overrun(warp.event(), awaited, self.phase - 1, self.ender)
         if self.phase == awaited:
-            yield Blocked(lambda: self.phase > awaited, reason)
+            yield Blocked(lambda: self.phase > awaited, self._debt)
         if self.phase > awaited + 1:
-            raise self._overrun(warp.event(), self.phase - 1, self.ender)
+            raise self._overrun(warp.event(), awaited, self.phase - 1, self.ender)
         warp.learn(self.ended)
-        self.waits[warp] = warp.event()
+        self.waits[warp] = event = warp.event()
+        if warp in self.awaited and self.awaited[warp][0] == awaited:
+            warp.suspicion = f"This passed twice for the same phase of {self.name}, so its parity may not be flipped:"
+            warp.suspicion += f"\n{event.span}"
+        self.awaited[warp] = awaited, event.span
+
+
+def _meaning(awaited: int) -> str:
+    return "passed at once, as parity 1 does on a new barrier" if awaited < 0 else f"was for phase {awaited}"
 
 
 REMEDIES = {

@@ -100,7 +100,9 @@ def _loop(warp: Warp, loop: core.For | core.Loop) -> Iterator[Blocked]:
 
 def _claim_registers(warp: Warp, statement: Statement) -> None:
     touched = warp.program.claims(statement)
-    warp.unfenced |= touched
+    if not touched:
+        return
+    warp.unfenced.update(dict.fromkeys(touched, statement))
     for registers in touched & warp.in_flight.keys():
         stamp, product = warp.in_flight.pop(registers)
         if not (event := warp.event(stamp, product)).precedes(warp.clock):

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from warploom.errors import MemoryAccessError, RaceError
+from warploom.errors import DeadlockError, MemoryAccessError, RaceError
 from warploom.ir.kernel import Kernel
 from warploom.ir.launch import Launch, TensorMap
 from warploom.isa.machine import Blocked, Instruction
@@ -84,8 +84,7 @@ class Block:
             for event in barrier.visits.values()
         ]
         for what, event in uses:
-            seen = max(known.get(event.agent, 0), known.get(("passed", event.agent), 0))
-            if seen < event.time and getattr(event.agent, "kind", "") != "cp.async":
+            if not event.has_passed(known) and getattr(event.agent, "kind", "") != "cp.async":
                 remedy = getattr(event.agent, "remedy", "a barrier across the cluster, such as `cluster.sync()`")
                 raise RaceError(f"{self.name} may exit before {what} by {event}\nMissing before the exit: {remedy}.")
 
@@ -128,6 +127,7 @@ class Grid:
         )
         self.blocks, self.finished_blocks = math.prod(launch.grid), 0
         self.program = program_of(kernel)
+        self.resident: list[Cluster] = []
         self.semaphores: dict[int, Clock] = {}
         self.writes: list[Write] = []
         self.uninitialised: dict[Any, str] = {}
@@ -180,6 +180,10 @@ class Grid:
         if memory.written is not None:
             memory.scatter(memory.written, offsets, np.ones_like(data))
 
+    def suspicions(self) -> list[str]:
+        warps = (warp for cluster in self.resident for block in cluster.blocks for warp in block.warps)
+        return [warp.suspicion for warp in warps if warp.suspicion][:1]
+
     def undo(self) -> None:
         for write in reversed(self.writes):
             write.memory.scatter(write.memory.data, write.offsets, write.old)
@@ -195,7 +199,7 @@ class Grid:
         corners = itertools.product(
             *(range(0, size, step) for size, step in zip(launch.grid[::-1], launch.cluster[::-1], strict=True))
         )
-        resident: list[Cluster] = []
+        resident = self.resident
         for corner in itertools.chain(corners, [None]):
             if corner is not None and len(resident) < room:
                 resident.append(Cluster(self, corner[::-1]))
@@ -224,6 +228,8 @@ def simulate_launch(
                 buffer.data[:] = first.poison
         try:
             first.run()
+        except (RaceError, DeadlockError) as error:
+            raise type(error)("\n".join([str(error), *first.suspicions()])) from None
         finally:
             print("".join(first.output), end="")
         suspects = [

@@ -36,6 +36,17 @@ class Lanes:
         self.fenced = {"shared": object(), "global": object()}
 
 
+class Passed(NamedTuple):
+    """The shadow of an agent that a relaxed barrier carries."""
+
+    agent: Any
+
+
+def relaxed(clock: Clock) -> Clock:
+    result = {agent: time for agent, time in clock.items() if isinstance(agent, Passed)}
+    return join(result, {Passed(agent): time for agent, time in clock.items() if not isinstance(agent, Passed)})
+
+
 class Event(NamedTuple):
     """Something that others may have to be ordered after, and who did it where."""
 
@@ -49,6 +60,10 @@ class Event(NamedTuple):
     def precedes(self, clock: Clock) -> bool:
         return clock.get(self.agent, 0) >= self.time
 
+    def has_passed(self, clock: Clock) -> bool:
+        """Whether it is known to be over, if only through a relaxed barrier, which shows none of its writes."""
+        return self.precedes(clock) or clock.get(Passed(self.agent), 0) >= self.time
+
     def __str__(self) -> str:
         operation = f"{self.operation} of " * bool(self.operation)
         return f"{operation}{self.warp.name}, in {self.group}\n{self.span or '  on entry'}"
@@ -59,15 +74,15 @@ def missing_order(event: Event, later: Warp) -> str:
     earlier = event.warp
     if not isinstance(event.agent, Lanes):
         return event.agent.remedy
-    if earlier is later:
-        return "a `self.sync()`, because different lanes of one warp do not run in step"
+    if earlier is later and event.group.key == later.group.key:
+        return "a `self.sync()`; even the different lanes of one warp do not run in step"
     if earlier.block is later.block and event.group.key == later.group.key and len(event.group.starts) == 1:
         return "a `self.sync()`"
     if earlier.block is later.block:
         return "a `self.sync()` of a group that holds both, or an mbarrier that one arrives at and the other waits on"
     if earlier.block.cluster is later.block.cluster:
         return "a `cluster.sync()` that is not relaxed, or an mbarrier that one arrives at and the other waits on"
-    return "blocks run in any order, so use `atomic_add`, or a semaphore that is released after a `self.sync()`"
+    return "`atomic_add`, or a semaphore that is released after a `self.sync()`, since blocks run in any order"
 
 
 def race(place: str, first: str, earlier: Event, second: str, later: Event, missing: str = "") -> RaceError:

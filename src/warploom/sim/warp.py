@@ -17,7 +17,7 @@ from warploom.ir.memory import BarrierRef
 from warploom.isa.machine import Address, Blocked, Stamp
 from warploom.sim.barriers import Batches, MBarrier, Queue, Rendezvous
 from warploom.sim.memory import NO_LANE, Access, Footprint, Memory
-from warploom.sim.order import Clock, Event, Lanes, join, race
+from warploom.sim.order import Clock, Event, Lanes, Passed, join, race, relaxed
 
 if TYPE_CHECKING:
     from warploom.sim.grid import Block
@@ -38,17 +38,18 @@ class Warp:
         self.variables: dict[Var, Any] = dict(self.grid.scalars)
         self.registers: dict[Registers, np.ndarray] = {}
         self.in_flight: dict[Registers, tuple[Stamp, Statement]] = {}
-        self.unfenced: set[Registers] = set()
+        self.unfenced: dict[Registers, Statement] = {}
         self.queues: dict[str, Batches] = {}
         self.statement = Statement()
         self.group = self.grid.kernel.whole_block()
         self.exited = self.owes_cluster_wait = False
+        self.suspicion = ""  # something odd that it did, which may be the cause of a later fault
         self.shared_offset = 0  # of its latest access to shared memory, for observers
 
         # When only some lanes run, what they do and learn is kept apart until the warp next synchronises.
         self.active, self.whole = np.ones(self.lanes, bool), True
         self.everyone, self.few = Lanes(self), Lanes(self)
-        self.common: Clock = {}
+        self.common: Clock = {block: 1}  # as an agent, a block shows only that it has started
         self.private: Clock = {}
         self.time = 1
 
@@ -103,14 +104,7 @@ class Warp:
         if self.owes_cluster_wait:
             raise self.fault(RaceError, "a second arrival at the cluster's barrier needs a `cluster.wait()` before it")
         self.owes_cluster_wait = True
-        # A relaxed arrival still shows how far this warp has come, but it publishes none of its writes.
-        known = self.publish()
-        self.block.cluster.meeting.arrive(
-            self,
-            known
-            if release
-            else {("passed", agent): time for agent, time in known.items() if not isinstance(agent, tuple)},
-        )
+        self.block.cluster.meeting.arrive(self, self.publish() if release else relaxed(self.publish()))
 
     def wait_cluster(self) -> Iterator[Blocked]:
         if not self.owes_cluster_wait:
@@ -136,12 +130,18 @@ class Warp:
     def init_barrier(self, barrier: BarrierRef, arrivals: int) -> None:
         position = f"[{self.uniform(barrier.index)}]" * (len(barrier.memory.counts) > 1)
         name = f"barrier `{barrier.memory.name or 'unnamed'}{position}` of {self.block.name}"
-        self.block.barriers[self.uniform(barrier.address)] = MBarrier(name, arrivals)
+        self.block.barriers[self.uniform(barrier.address)] = MBarrier(name, arrivals, self.event())
+
+    def publish_barriers(self) -> None:
+        for barrier in self.block.barriers.values():
+            barrier.published = True
 
     def barrier(self, barrier: BarrierRef, rank: int | None = None) -> MBarrier:
-        return self._peer(rank if barrier.rank is None else self.uniform(barrier.rank)).barriers[
-            self.uniform(barrier.address)
-        ]
+        owner = self._peer(rank if barrier.rank is None else self.uniform(barrier.rank))
+        if (found := owner.barriers.get(self.uniform(barrier.address))) is None:
+            raise self.fault(RaceError, f"barrier `{barrier.memory.name}` of {owner.name} may not be initialised yet")
+        found.check_ready(self)
+        return found
 
     def _semaphore(self, address: Address) -> tuple[np.ndarray, Clock, str]:
         memory, offset = self.memory(address), self.uniform(address.offset)
@@ -216,9 +216,14 @@ class Warp:
 
     def _peer(self, rank: int | None) -> Block:
         blocks = self.block.cluster.blocks
-        if rank is not None and rank >= len(blocks):
+        if rank is None or rank == self.rank:
+            return self.block
+        if not 0 <= rank < len(blocks):
             raise self.fault(MemoryAccessError, f"there is no block of rank {rank} in a cluster of {len(blocks)}")
-        return self.block if rank is None else blocks[rank]
+        if blocks[rank] not in self.clock and Passed(blocks[rank]) not in self.clock:
+            message = f"the shared memory of {blocks[rank].name} is touched, and that block may not have started"
+            raise self.fault(RaceError, f"{message}: this needs a `cluster.sync()` before it")
+        return blocks[rank]
 
     def shared(self, rank: int | None = None) -> Memory:
         return self._peer(rank).shared
@@ -286,13 +291,14 @@ class Warp:
         clock, space = self.clock, "global" if memory.is_global else "shared"
         for earlier, other, event in memory.history.conflicts(footprint, kind):
             agent, byte, missing = event.agent, None, ""
-            if not (event.precedes(clock) or (earlier == "read" and clock.get(("passed", agent), 0) >= event.time)):
+            if not (event.precedes(clock) or (earlier == "read" and event.has_passed(clock))):
                 own = isinstance(agent, Lanes) and agent.warp is self
                 byte = memory.history.atlas.byte_across_lanes(other, footprint) if own else footprint.common_byte(other)
             crosses_proxies = by_engine and earlier == "write" and isinstance(agent, Lanes)
             if byte is None and crosses_proxies and clock.get(agent.fenced[space], 0) < event.time:
                 byte, missing = footprint.common_byte(other), f"{FENCES[space]} in the writer, before the barrier"
             if byte is not None:
+                missing = agent.missing_wait(event, self) if isinstance(agent, MBarrier) else missing
                 raise race(memory.describe(byte - memory.origin), VERBS[earlier], event, VERBS[kind], now, missing)
 
     def load(
