@@ -62,7 +62,7 @@ class Pipeline(wl.Script):
         ("count too low", RaceError, ["`empty[0]`", "count (32)"]),
         ("no wait for room", RaceError, ["`full[0]`", "phase 1", "arrive_and_expect_tx"]),
         ("no wait for data", RaceError, ["`tiles`[0, ", "a TMA load", "a wait on barrier `full[0]`", "parity is 0"]),
-        ("wrong parity", RaceError, ["`full[0]`", "% 2 ^ 1)", "global_to_shared", "passed at once"]),
+        ("wrong parity", RaceError, ["`full[0]`", "% 2 ^ 1)", "global_to_shared", "passes at once"]),
         ("no flip", RaceError, ["passed twice for the same phase of barrier `full[0]`", "0 if mistake =="]),
         ("early release", RaceError, ["`tiles`[", "self.load_shared(", "self.tma.global_to_shared("]),
     ],

@@ -51,7 +51,7 @@ class MBarrier:
         self.phase, self.pending, self.owed_bytes = 0, expected, 0
         self.gathering: Clock = {}
         self.ended: Clock = {}
-        self.ender: Event | None = None  # of the latest phase
+        self.enders: list[Event] = []  # by phase
         self.waits: dict[Any, Event] = {}  # that passed during this phase
         self.visits: dict[Any, Event] = {}  # by other blocks, which this one must outlive
         self.arrivals: Counter[Span | None] = Counter()  # in this phase
@@ -60,7 +60,7 @@ class MBarrier:
     def missing_wait(self, copy: Event, warp: Warp) -> str:
         text = f"a wait on {self.name} for phase {copy.time - 1}, whose parity is {(copy.time - 1) % 2}"
         awaited, span = self.awaited.get(warp, (0, None))
-        return text if span is None else f"{text}. The latest, at {span.place}, {_meaning(awaited)}"
+        return text if span is None else f"{text}. The latest, at {span.place}, passed {_passing(awaited)}"
 
     def check_ready(self, warp: Warp) -> None:
         if not self.made.has_passed(warp.clock):
@@ -77,7 +77,7 @@ class MBarrier:
             raise warp.fault(
                 RaceError,
                 f"{what} meant for phase {self.phase} of {self.name} could be counted in phase {self.phase - 1}.\n"
-                f"That phase is ended by {self.ender}\nNothing orders this after it: "
+                f"That phase is ended by {self.enders[-1]}\nNothing orders this after it: "
                 f"check the barrier's count ({self.expected}), its bytes, and the waits before this and their phases",
             )
 
@@ -116,17 +116,18 @@ class MBarrier:
             return
         for wait in self.waits.values():
             if not wait.precedes(self.gathering):
-                raise self._overrun(wait, self.phase - 1, self.phase, warp.event())
+                raise self._overrun(wait, self.phase, warp.event())
         self.phase, self.pending, self.waits = self.phase + 1, self.expected, {}
         self.ended = {**join(self.gathering, self.ended), self: self.phase}
-        self.gathering, self.ender, self.arrivals = {}, warp.event(), Counter()
+        self.gathering, self.arrivals = {}, Counter()
+        self.enders.append(warp.event())
 
-    def _overrun(self, wait: Event, awaited: int, phase: int, ender: Event | None) -> RaceError:
+    def _overrun(self, wait: Event, phase: int, ender: Event) -> RaceError:
         return RaceError(
             f"race on {self.name}: a wait may see another phase than it means, and then pass early or hang.\n"
             f"It is awaited by {wait}\nand its phase {phase} is ended by {ender}\nNothing orders the two. "
-            f"In this run the wait {_meaning(awaited)}: check how its parity is flipped, "
-            "and what keeps the barrier from running ahead of the waiter."
+            f"If the wait comes first it passes {_passing(phase - 1)}; if not, it waits for phase {phase + 1}.\n"
+            "Check how its parity is flipped, and what keeps the barrier from running ahead of the waiter."
         )
 
     def _debt(self) -> str:
@@ -143,11 +144,11 @@ class MBarrier:
         # A parity names one phase only to a warp that knows the phase before that one to be over.
         awaited = self.phase - (self.phase % 2 != parity)
         if warp.clock.get(self, 0) < awaited:
-            raise self._overrun(warp.event(), awaited, self.phase - 1, self.ender)
+            raise self._overrun(warp.event(), awaited - 1, self.enders[awaited - 1])
         if self.phase == awaited:
             yield Blocked(lambda: self.phase > awaited, self._debt)
         if self.phase > awaited + 1:
-            raise self._overrun(warp.event(), awaited, self.phase - 1, self.ender)
+            raise self._overrun(warp.event(), awaited + 1, self.enders[awaited + 1])
         warp.learn(self.ended)
         self.waits[warp] = event = warp.event()
         if warp in self.awaited and self.awaited[warp][0] == awaited:
@@ -156,8 +157,8 @@ class MBarrier:
         self.awaited[warp] = awaited, event.span
 
 
-def _meaning(awaited: int) -> str:
-    return "passed at once, as parity 1 does on a new barrier" if awaited < 0 else f"was for phase {awaited}"
+def _passing(phase: int) -> str:
+    return "at once, as parity 1 does on a new barrier" if phase < 0 else f"on the end of phase {phase}"
 
 
 REMEDIES = {
