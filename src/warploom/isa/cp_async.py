@@ -8,6 +8,7 @@ from typing import Any
 
 from warploom.ir import operators as op
 from warploom.ir.expr import Expr, apply, as_expr
+from warploom.ir.memory import BarrierRef
 from warploom.isa.machine import Address, Blocked, Instruction, Machine, Writer
 
 EVICTIONS = ("first", "last")
@@ -57,6 +58,22 @@ class CopyCommit(Instruction):
 
     def run(self, warp: Machine) -> None:
         warp.batches("cp.async").commit()
+
+
+@dataclass(eq=False)
+class CopyArrive(Instruction):
+    """Closes a batch. Each active thread arrives once, when all its copies so far have landed."""
+
+    barrier: BarrierRef
+
+    def text(self, c: Writer) -> str:
+        arrive = "cp.async.mbarrier.arrive.noinc.shared.b64 [$barrier]; cp.async.commit_group;"
+        return c.ptx("copy_arrive", arrive, barrier=Address.of(self.barrier))
+
+    def run(self, warp: Machine) -> None:
+        batches = warp.batches("cp.async")
+        warp.barrier(self.barrier).arrive(warp, int(warp.active.sum()), batches.stamp(engine=False))
+        batches.commit()
 
 
 @dataclass(eq=False)

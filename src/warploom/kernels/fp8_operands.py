@@ -21,6 +21,7 @@ class Fp8Operands:
     x_aligned: bool = True
     w_aligned: bool = True
     out_aligned: bool = True
+    x_scale_aligned: bool = True  # its columns are contiguous, and start on 16 bytes
     bias: DataType | None = None
     activation: str | None = None
 

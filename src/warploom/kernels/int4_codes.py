@@ -56,19 +56,19 @@ class Codes(Class):
             self.scales.append(pairs[..., :1].reshape(*self.batch, self.rows, 1))
             self.offsets.append((pairs[..., 1:].to(dtype) + power).reshape(*self.batch, self.rows, 1))
 
-    def centred(self, k: int, piece: int = PIECE) -> RegisterTensor:
+    def centred(self, k: int) -> RegisterTensor:
         """Code minus zero point, exactly, for the piece that starts at `k`."""
         half, first = divmod(k // 16, 4)
-        words = self.words[..., half : half + 1, :, :, first : first + piece // 16]
-        words = words.reshape(*self.batch, self.tiles, 8, 4, piece // 16, 1, 1, 1)
+        words = self.words[..., half : half + 1, :, :, first : first + PIECE // 16]
+        words = words.reshape(*self.batch, self.tiles, 8, 4, PIECE // 16, 1, 1, 1)
         biased = self.view(words >> self.shift & self.mask | self.exponent, dtype=self.dtype)
         *batch, tile, g, t, s, c, r, e = self.static_range(len(biased.shape))
-        ordered = biased.permute(*batch, tile, r, g, s, c, t, e).reshape(*self.batch, self.rows, piece)
+        ordered = biased.permute(*batch, tile, r, g, s, c, t, e).reshape(*self.batch, self.rows, PIECE)
         return ordered - self.offsets[k // self.step]
 
-    def scaled(self, k: int, piece: int = PIECE) -> RegisterTensor:
+    def scaled(self, k: int) -> RegisterTensor:
         """The weights of the piece that starts at `k`."""
-        return self.centred(k, piece) * self.scales[k // self.step].to(self.dtype)
+        return self.centred(k) * self.scales[k // self.step].to(self.dtype)
 
     def multiply(self, x: Callable[[int], RegisterTensor], total: RegisterTensor) -> Iterator[int]:
         """Adds the product with `x(k)`, which is [..., tokens, PIECE], to `total`. Yields each piece's number."""

@@ -14,13 +14,11 @@ from warploom.kernels.int4_codes import PIECE, Codes, by_token
 from warploom.lang.builtins import Class
 from warploom.lang.values import RegisterTensor, cdiv
 from warploom.lang.views import SharedTensor
-from warploom.layout import row_major, strided
 from warploom.pipeline import Cursor, Epilogue, Ring
 from warploom.quant.packing import TILE_K, TILE_N, TILE_WORDS
 from warploom.runtime.script import Script
 
 STRIP = 64  # of K: one swizzled line of x
-TMA_ALIGNMENT = 128
 
 
 @dataclass(frozen=True)
@@ -33,9 +31,8 @@ class Tiling:
     splits: int = 1  # blocks of a cluster along K
     peers: int = 1  # blocks of a cluster along N, which share x
     blocks_per_sm: int = 1
-    piece: int = 32
-    pending: int = 1
-    direct: bool = False
+    staged: bool = False  # results leave through shared memory
+    evict: bool = True
 
     @property
     def rows(self) -> int:
@@ -72,12 +69,12 @@ class Int4Kernel(Script):
         self.tiling, self.operands = tiling, operands
 
     def __call__(
-        self, m: int32, n: int32, k: int32, clusters: int32, row_blocks: int32, parts: int32, depth: int32, prefetch_stages: int32, lead: int32,
+        self, m: int32, n: int32, k: int32, clusters: int32, prefetch_stages: int32,
         x_ptr: void_p, x_stride: int64, words_ptr: void_p, scales_ptr: void_p, bias_ptr: void_p,
         out_ptr: void_p, out_row_stride: int64, out_column_stride: int64,
     ) -> None:  # fmt: skip
         types = self.operands
-        for size in m, n, k, clusters, row_blocks, parts, depth:
+        for size in m, n, k, clusters:
             self.assume(size > 0)
         self.assume(k % 8 == 0)
         self.assume(x_stride % 8 == 0)
@@ -85,15 +82,15 @@ class Int4Kernel(Script):
             self.assume(n % (16 // types.out_dtype.nbytes) == 0)
             self.assume(out_row_stride % (16 // types.out_dtype.nbytes) == 0)
         self.m, self.n, self.k, self.prefetch_stages = m, n, k, prefetch_stages
-        self.clusters, self.row_blocks, self.parts, self.depth, self.lead = clusters, row_blocks, parts, depth, lead
+        self.clusters, self.row_blocks = clusters, cdiv(n, self.tiling.rows * self.tiling.peers)
         self.x_ptr, self.x_stride = x_ptr, x_stride
 
         groups, tiles = cdiv(k, TILE_K), cdiv(n, TILE_N)
         self.words = self.global_view(words_ptr, dtype=uint32, shape=[groups, tiles, TILE_WORDS])
         pair_words = tiles * TILE_N * types.pair_words
         self.scales = self.global_view(scales_ptr, dtype=uint32, shape=[groups, types.steps, pair_words])
-        out_strides = [out_row_stride * m, out_row_stride, 1 if types.out_aligned else out_column_stride]
-        self.out = self.global_view(out_ptr, dtype=types.out_dtype, shape=[parts, m, n], strides=out_strides)
+        out_strides = [out_row_stride, 1 if types.out_aligned else out_column_stride]
+        self.out = self.global_view(out_ptr, dtype=types.out_dtype, shape=[m, n], strides=out_strides)
         bias = self.global_view(bias_ptr, dtype=types.bias, shape=[n]) if types.bias else None
         self.epilogue = Epilogue(types.out_dtype, bias, types.activation)
         self.run()
@@ -101,15 +98,9 @@ class Int4Kernel(Script):
     def run(self) -> None:
         raise NotImplementedError
 
-    def chunks(self) -> tuple[Any, Any]:
-        """The first and the end of this block's run of K, counted in stages."""
-        t = self.tiling
-        first = (self.blockIdx.z * t.splits + self.cluster.blockRank % t.splits) * self.depth
-        return first, min(first + self.depth, cdiv(self.k, TILE_K * t.slices))
-
     def finish(self, total: RegisterTensor, token: Any, row: Any) -> None:
         """Stores sums [rows, tokens] straight from their registers."""
-        self.store_global(self.out, self.epilogue(by_token(total), row), offsets=[self.blockIdx.z, token, row])
+        self.store_global(self.out, self.epilogue(by_token(total), row), offsets=[token, row])
 
 
 class Stages(Class):
@@ -124,15 +115,11 @@ class Stages(Class):
 
         self.ring = Ring(t.stages, t.warps * t.slices, t.peers)
         self.x = self.ring.tiles(types.dtype, [t.slices * TILE_K // STRIP, t.tokens, STRIP])
-        shape = [t.slices, t.warps * t.tiles, TILE_WORDS]
-        self.words = self.ring.tiles(uint32, shape, row_major(uint32, [t.stages, *shape]))
-        line = t.rows * types.pair_words
-        shape = [t.slices, types.steps, line]
-        padded = cdiv(t.slices * types.steps * line * 4, TMA_ALIGNMENT) * TMA_ALIGNMENT // 4
-        layout = strided(uint32, [t.stages, *shape], [padded, types.steps * line, line, 1])
-        self.scales = self.ring.tiles(uint32, shape, layout)
+        self.words = self.ring.table(uint32, [t.slices, t.warps * t.tiles, TILE_WORDS])
+        self.scales = self.ring.table(uint32, [t.slices, types.steps, t.rows * types.pair_words])
 
-        self.first, self.end = kernel.chunks()
+        chunks, split = cdiv(kernel.k, TILE_K * t.slices), self.cluster.blockRank % t.splits
+        self.first, self.end = chunks * split // t.splits, chunks * (split + 1) // t.splits
 
     def _weights(self, chunk: Any, row: Any) -> list[tuple[Any, SharedTensor, list[Any]]]:
         kernel, depth = self.kernel, chunk * self.kernel.tiling.slices
@@ -153,8 +140,6 @@ class Stages(Class):
         share, mask = strips // peers, (1 << peers) - 1 if peers > 1 else None
         mine = self.cluster.blockRank % peers * share
         for chunk in range(self.first, self.end):
-            if chunk == max(self.end - self.kernel.lead, self.first):
-                self.allow_next_kernel()
             for stage, full in self.ring.fill(cursor):
                 for view, tiles, at in self._weights(chunk, row):
                     self.tma.global_to_shared(src=view, dst=tiles[stage], offsets=at, mbarrier=full, evict=self.evict)
@@ -168,6 +153,6 @@ class Stages(Class):
         scales = self.scales[stage, slice_, :, first_tile * unit : (first_tile + tiles) * unit]
         return Codes(words, scales, types.dtype, types.scale_dtype)
 
-    def piece(self, stage: Any, slice_: Any, k: int, piece: int = PIECE) -> SharedTensor:
+    def piece(self, stage: Any, slice_: Any, k: int) -> SharedTensor:
         """x as [tokens, PIECE]."""
-        return self.x[stage, slice_ * (TILE_K // STRIP) + k // STRIP, :, k % STRIP : k % STRIP + piece]
+        return self.x[stage, slice_ * (TILE_K // STRIP) + k // STRIP, :, k % STRIP : k % STRIP + PIECE]

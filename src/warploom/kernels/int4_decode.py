@@ -11,7 +11,7 @@ from typing import Any
 from warploom.dtypes import float32
 from warploom.kernels.int4_codes import PIECE
 from warploom.kernels.int4_common import Int4Kernel, Stages
-from warploom.kernels.int4_inbox import Inbox
+from warploom.kernels.inbox import Inbox
 from warploom.lang.values import RegisterTensor, cdiv
 from warploom.quant.packing import TILE_N
 
@@ -22,7 +22,7 @@ class Int4Decode(Int4Kernel):
     def run(self) -> None:
         t = self.tiling
         consumers, width = t.warps * t.slices, max(t.tokens, MMA_TOKENS)
-        self.attrs.blocks = self.row_blocks * t.splits, cdiv(self.m, t.tokens), self.parts
+        self.attrs.blocks = self.row_blocks * t.splits, cdiv(self.m, t.tokens)
         self.attrs.cluster_blocks = t.splits
         self.attrs.warps = consumers + 1
         # With room to spare, the next kernel would put two blocks on an idle multiprocessor, and those finish late.
@@ -30,7 +30,7 @@ class Int4Decode(Int4Kernel):
         if t.blocks_per_sm == 1:
             self.allow_next_kernel()
 
-        self.stages = Stages(self, evict="first")
+        self.stages = Stages(self, evict="first" if t.evict else None)
         token, row = self.blockIdx.y * t.tokens, self.blockIdx.x // t.splits * t.rows
         sources, share = t.slices * t.splits, t.rows // t.splits
         inbox = Inbox(sources, share, width, t.splits) if sources > 1 else None
@@ -63,8 +63,9 @@ class Int4Decode(Int4Kernel):
             stage = stages.ring.take(cursor)
 
             def x(k: int, stage: Any = stage) -> RegisterTensor:
-                """A lone token is repeated, which is cheaper than having TMA fill seven rows with zeros."""
-                return self.load_shared(stages.piece(stage, slice_, k)).broadcast_to(width, PIECE)
+                """Fewer tokens than an MMA takes are repeated, which is cheaper than having TMA add rows of zeros."""
+                tokens = self.load_shared(stages.piece(stage, slice_, k))
+                return tokens.broadcast_to(width // tokens.shape[0], *tokens.shape).reshape(width, PIECE)
 
             for _ in stages.codes(stage, slice_, first_tile, tiles).multiply(x, total):
                 pass

@@ -19,7 +19,7 @@ class Int4Portable(Int4Kernel):
     def run(self) -> None:
         t, types = self.tiling, self.operands
         token_blocks = cdiv(self.m, t.tokens)
-        self.attrs.blocks = token_blocks * self.row_blocks, 1, self.parts
+        self.attrs.blocks = token_blocks * self.row_blocks
         self.attrs.warps = t.warps * t.slices
         token, row = self.blockIdx.x % token_blocks * t.tokens, self.blockIdx.x // token_blocks * t.rows
 
@@ -34,11 +34,9 @@ class Int4Portable(Int4Kernel):
         )
         evict = "first" if t.tokens <= 16 else None  # one block of tokens reads each weight once
 
-        first, end = self.chunks()
-
         def copy(chunk: Any, stage: Any, part: int) -> None:
             """One of four parts of a stage. Past the end of K it reads nothing."""
-            depth = (first + chunk) * t.slices if first + chunk < end else cdiv(self.k, TILE_K)
+            depth = chunk * t.slices
             if part == 0:
                 self.copy_async(self.words, words[stage], [depth, row // TILE_N, 0], evict=evict)
             elif part == 1:
@@ -58,7 +56,7 @@ class Int4Portable(Int4Kernel):
                 copy(early, early, part)
 
         total = self.register_tensor(dtype=float32, shape=[t.slices, t.rows, t.tokens], init=0)
-        for chunk in self.range(end - first, unroll=1):
+        for chunk in self.range(cdiv(self.k, TILE_K * t.slices), unroll=1):
             stage = chunk % t.stages
             self.copy_async_wait_group(ahead - 1)
             self.sync()  # this stage has landed for all, and all have left the one that is refilled

@@ -1,23 +1,23 @@
 """W4A16 on wgmma: decoded weights are the register operand, and x stays in shared memory, where TMA puts it.
 
-The grid is persistent, unless a cluster splits K. One piece of weights is decoded while the piece before it runs.
+The grid is persistent, unless a cluster splits K. One piece of weights is decoded while those before it run.
 """
 
 from __future__ import annotations
 
-import itertools
 import math
 from typing import Any
 
 from warploom.dtypes import int32
-from warploom.kernels.int4_codes import by_token
+from warploom.kernels.int4_codes import PIECE, by_token
 from warploom.kernels.int4_common import Int4Kernel, Stages
-from warploom.kernels.int4_inbox import UNIT, Inbox
+from warploom.kernels.inbox import Inbox
 from warploom.lang.products import Accumulator
 from warploom.lang.values import cdiv
 from warploom.pipeline import Cursor, Outbox
 from warploom.quant.packing import TILE_K, TILE_N
 
+IN_FLIGHT = 2  # products
 STAGING_BYTES = 4096  # leave a warpgroup at a time
 MOST_TOKENS_TO_STREAM = 64  # with more, other blocks are likely to want the same weights from L2
 
@@ -28,7 +28,7 @@ class Int4Prefill(Int4Kernel):
         cluster = t.splits * t.peers
         self.token_blocks = cdiv(self.m, t.tokens)
         jobs = self.token_blocks * self.row_blocks
-        self.attrs.blocks = self.clusters * cluster, 1, self.parts
+        self.attrs.blocks = self.clusters * cluster
         self.attrs.cluster_blocks = cluster
         self.attrs.min_blocks_per_sm = self.attrs.max_blocks_per_sm = t.blocks_per_sm
         # Large accumulators need the producer's registers, which move only between whole warpgroups.
@@ -70,7 +70,7 @@ class Int4Prefill(Int4Kernel):
         """Each warpgroup stores by itself, so that another can keep the tensor cores busy meanwhile."""
         t, dtype = self.tiling, self.operands.out_dtype
         rows, cursor, outbox = 4 * t.tiles * TILE_N, self.stages.ring.cursor(), None
-        if self.operands.out_aligned and not t.direct:
+        if self.operands.out_aligned and t.staged:
             piece = [math.gcd(STAGING_BYTES // (64 * dtype.nbytes), t.tokens), 64]
             staging = self.shared_tensor(dtype=dtype, shape=[t.warps // 4, 2, *piece])
             outbox = Outbox(self.out, staging[warpgroup], [t.tokens, rows])
@@ -81,7 +81,7 @@ class Int4Prefill(Int4Kernel):
             if outbox is None:
                 self.finish(total, token, row)
             else:
-                outbox.put(self.epilogue(by_token(total), row), token, row, self.blockIdx.z)
+                outbox.put(self.epilogue(by_token(total), row), token, row)
                 outbox.send_rest()
         if outbox is not None:
             outbox.close()
@@ -94,10 +94,10 @@ class Int4Prefill(Int4Kernel):
         for chunk in self.range(stages.first, stages.end, unroll=1):
             stage = stages.ring.take(cursor)
             codes = stages.codes(stage, 0, first_tile, tiles)
-            for k in self.static_range(0, TILE_K, t.piece):
-                self.gemm(codes.scaled(k, t.piece), stages.piece(stage, 0, k, t.piece).transpose(), acc)
-                acc.wait(t.pending)
-                if k == (t.pending - 1) * t.piece:
+            for k in self.static_range(0, TILE_K, PIECE):
+                self.gemm(codes.scaled(k), stages.piece(stage, 0, k).transpose(), acc)
+                acc.wait(IN_FLIGHT)
+                if k == (IN_FLIGHT - 1) * PIECE:  # now the last stage's products are complete
                     stages.ring.release(previous, when=chunk > stages.first)
             previous = stage
         acc.wait()
@@ -107,22 +107,15 @@ class Int4Prefill(Int4Kernel):
 
     def finish_split(self, acc: Accumulator, token: Any, row: Any) -> None:
         """Each block sums a share of the tokens, in the memory that was its ring."""
-        t, rank = self.tiling, self.cluster.blockRank
+        t = self.tiling
         for tiles in self.stages.x, self.stages.words, self.stages.scales:
             self.free_shared(tiles)
-        edges = [t.tokens // UNIT * owner // t.splits * UNIT for owner in self.static_range(t.splits + 1)]
-        shares = [slice(first, end) for first, end in itertools.pairwise(edges)]
-        inbox = Inbox(t.splits - 1, t.rows, edges[-1] - edges[-2], t.splits)
+        inbox = Inbox(t.splits - 1, t.rows, cdiv(t.tokens, t.splits), t.splits)
         drained = self.mbarrier.alloc(counts=t.splits)
         self.sync()
         with self.single_thread():
             for peer in self.static_range(t.splits):
                 self.mbarrier.arrive(self.cluster.map_shared_addr(drained, peer))
         self.mbarrier.wait(drained, 0)
-
-        for owner, share in enumerate(shares):
-            if rank != owner:
-                inbox.send(acc.read(share), owner, rank if rank < owner else rank - 1)
-        for owner, share in enumerate(shares):
-            if rank == owner:
-                self.finish(inbox.total(share.stop - share.start, acc.read(share)), token + share.start, row)
+        for total, first in inbox.exchange(acc.read()):
+            self.finish(total, token + first, row)

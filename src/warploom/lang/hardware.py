@@ -12,7 +12,7 @@ from warploom.ir import tiles
 from warploom.ir.expr import as_expr
 from warploom.ir.memory import BarrierMemory, BarrierRef
 from warploom.isa import mbarrier, sync, tma, wgmma
-from warploom.isa.cp_async import EVICTIONS
+from warploom.isa.cp_async import EVICTIONS, CopyArrive
 from warploom.lang.context import builder, constant_int, emit, one_of
 from warploom.lang.products import emit_gemm
 from warploom.lang.values import RegisterTensor, Scalar, index_expr, resolve_index
@@ -105,6 +105,10 @@ class MBarrier:
         """Every thread of the group arrives."""
         arrivals = constant_int(count, "`count`", 1)
         builder().emit(mbarrier.BarrierArrive(barrier_ref(barrier), arrivals, scope=_orders(sem, scope, "release")))
+
+    def arrive_after_copies(self, barrier: Barrier) -> None:
+        """Closes a batch of `copy_async` calls. Every thread arrives, without waiting, once its copies have landed."""
+        builder().emit(CopyArrive(local_barrier(barrier)))
 
     def arrive_and_expect_tx(
         self, barrier: Barrier, transaction_bytes: Any, sem: str = "release", scope: str = "cta"

@@ -38,7 +38,7 @@ def fp8_product(
     """`out = activation(x @ w.T + bias)`, for arguments that have been checked and are not empty."""
     target, (m, n), k = target_of(x.device), out.shape, x.shape[1]
     bias_type = None if bias is None else FROM_TORCH[bias.dtype]
-    operands = Fp8Operands(FROM_TORCH[out.dtype], _aligned(x), _aligned(w), _aligned(out), bias_type, activation)
+    operands = Fp8Operands(FROM_TORCH[out.dtype], _aligned(x), _aligned(w), _aligned(out), False, bias_type, activation)
     arguments = [m, n, k]
     for tensor in x, x_scale, w, w_scale, out:
         arguments += [tensor, *tensor.stride()]

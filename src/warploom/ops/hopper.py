@@ -7,7 +7,9 @@ from functools import cache, lru_cache
 
 import torch
 
-from warploom.kernels.hopper import HopperGemm, Operands, Tiling
+from warploom.kernels.dense_common import Operands
+from warploom.kernels.hopper import HopperGemm
+from warploom.kernels.persistent import Tiling
 from warploom.lang.values import cdiv
 from warploom.ops.choices import SHORTLIST, pick
 from warploom.ops.hopper_tilings import clusters_at_once, microseconds, tilings

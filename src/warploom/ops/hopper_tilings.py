@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from warploom.kernels.hopper import Operands, Tiling
+from warploom.kernels.dense_common import Operands
+from warploom.kernels.persistent import Tiling
 
 SHARED_BYTES = 226 << 10  # what barriers and alignment leave
 

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 from functools import cache
 
 import torch
 
-from warploom.dtypes import float32
 from warploom.kernels.int4_common import STRIP, Int4Kernel, Operands, Tiling
 from warploom.kernels.int4_gather import Int4Gather
-from warploom.kernels.int4_sum import Int4Sum
 from warploom.lang.values import cdiv
 from warploom.ops.int4_tilings import Choice, choose
 from warploom.ops.replay import temporary
@@ -21,7 +18,7 @@ from warploom.runtime.arguments import FROM_TORCH, target_of
 Tensor = torch.Tensor
 PREFETCH_BYTES = 4e6  # of weights, which come to L2 while the previous kernel ends
 
-_gather, _sum = cache(Int4Gather), cache(Int4Sum)
+_gather = cache(Int4Gather)
 
 
 @cache
@@ -70,26 +67,13 @@ def int4_product(
     (m, k), n = x.shape, out.shape[1]
     operands = describe(x, words, scales, bias, out, activation)
     kind, t, *knobs = choice or choose(operands, m, n, k, target)
-    parts, megabytes, lead, pad = knobs or (1, 4, 0, 0)
-    chunks = cdiv(k, TILE_K * t.slices)
-    depth = cdiv(chunks, parts * t.splits)
-    parts = cdiv(chunks, depth * t.splits)
+    megabytes, = knobs or (4,)
     row_blocks, room = cdiv(n, t.rows * t.peers), max(target.sms // (t.splits * t.peers), 1)
-    if pad:
-        row_blocks = max(row_blocks, room // cdiv(m, t.tokens))
     jobs = row_blocks * cdiv(m, t.tokens)
-    clusters = jobs if t.splits > 1 or parts > 1 else cdiv(jobs, cdiv(jobs, room * t.blocks_per_sm))
-    rows_at_once = min(row_blocks * t.splits * t.peers * parts, target.sms * t.blocks_per_sm) * t.rows
+    clusters = jobs if t.splits > 1 else cdiv(jobs, cdiv(jobs, room * t.blocks_per_sm))
+    rows_at_once = min(row_blocks * t.splits * t.peers, target.sms * t.blocks_per_sm) * t.rows
     prefetch_stages = math.ceil(megabytes * 1e6 / (rows_at_once * t.slices * TILE_K // 2))
-    result, given = out, operands
-    if parts > 1:
-        out = temporary((parts * m, cdiv(n, 4) * 4), torch.float32, x.device)
-        operands = replace(operands, out_dtype=float32, out_aligned=True, bias=None, activation=None)
     _kernel(kind, t, operands)(
-        m, out.shape[1], k, clusters, row_blocks, parts, depth, prefetch_stages, lead, x, _row_stride(x), words, scales,
+        m, n, k, clusters, prefetch_stages, x, _row_stride(x), words, scales,
         out if bias is None else bias, out, _row_stride(out), out.stride(1),
     )  # fmt: skip
-    if parts > 1:
-        _sum(given.out_dtype, given.out_aligned, given.bias, activation)(
-            m, n, parts, out, out if bias is None else bias, result, _row_stride(result), result.stride(1)
-        )

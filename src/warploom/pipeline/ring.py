@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from warploom.dtypes import DataType
 from warploom.lang.bindings import zero_at_entry
 from warploom.lang.builtins import Class
+from warploom.lang.values import cdiv
 from warploom.lang.views import SharedTensor
-from warploom.layout import SharedLayout
+from warploom.layout import SharedLayout, strided
+
+TMA_ALIGNMENT = 128
 
 
 class Cursor(Class):
@@ -30,14 +34,15 @@ class Cursor(Class):
 class Ring(Class):
     """The copy engine fills a stage, and each of `consumer_warps` warps releases it.
 
-    With `peers`, that many blocks from rank `first_peer` on multicast into each other's stages, so a stage is free
-    only when all their consumers have released it.
+    With `peers`, that many blocks multicast into each other's stages, so a stage is free only when all their consumers
+    have released it. With `copiers`, that many threads add to each stage by `copy_async`, and then call
+    `mbarrier.arrive_after_copies` on its barrier in `full`.
     """
 
-    def __init__(self, stages: int, consumer_warps: int, peers: int = 1, first_peer: Any = 0) -> None:
-        self.stages, self.peers, self.first_peer = stages, peers, first_peer
+    def __init__(self, stages: int, consumer_warps: int, peers: int = 1, copiers: int = 0) -> None:
+        self.stages, self.peers, self.copiers = stages, peers, copiers
         self.stage_bytes = 0
-        self.full = self.mbarrier.alloc(counts=[1] * stages)
+        self.full = self.mbarrier.alloc(counts=[1 + copiers] * stages)
         self.empty = self.mbarrier.alloc(counts=[consumer_warps * peers] * stages)
 
     def tiles(self, dtype: DataType, shape: Sequence[int], layout: SharedLayout | None = None) -> SharedTensor:
@@ -45,6 +50,12 @@ class Ring(Class):
         tiles = self.shared_tensor(dtype=dtype, shape=[self.stages, *shape], layout=layout)
         self.stage_bytes += tiles.nbytes // self.stages
         return tiles
+
+    def table(self, dtype: DataType, shape: Sequence[int]) -> SharedTensor:
+        """Like `tiles`, for what is not a product's operand: row-major, with each stage aligned as TMA needs."""
+        pitch = cdiv(math.prod(shape) * dtype.nbytes, TMA_ALIGNMENT) * TMA_ALIGNMENT // dtype.nbytes
+        strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+        return self.tiles(dtype, shape, strided(dtype, [self.stages, *shape], [pitch, *strides]))
 
     def cursor(self) -> Cursor:
         return Cursor(self.stages)
@@ -57,16 +68,6 @@ class Ring(Class):
             yield cursor.stage, self.full[cursor.stage]
         cursor.advance()
 
-    def fill_by_copies(self, cursor: Cursor) -> Iterator[Any]:
-        """Like `fill`, but the whole group runs the body, which loads the stage with `copy_async`."""
-        self.mbarrier.wait(self.empty[cursor.stage], cursor.phase ^ 1)
-        yield cursor.stage
-        self.copy_async_wait_all()
-        self.sync()
-        with self.single_thread():
-            self.mbarrier.arrive(self.full[cursor.stage])
-        cursor.advance()
-
     def fill_by_products(self, cursor: Cursor) -> Iterator[Any]:
         """For a ring of sums in tensor memory: the stage is full once the body's `tcgen05.mma` calls are complete."""
         self.mbarrier.wait(self.empty[cursor.stage], cursor.phase ^ 1)
@@ -75,8 +76,9 @@ class Ring(Class):
         cursor.advance()
 
     def drain(self, cursor: Cursor) -> None:
-        """The producer's last call: it keeps the block alive until its peers have made their last releases."""
-        if self.peers > 1:
+        """The producer's last call: it keeps the block alive until its peers have made their last releases, and its
+        copiers until their copies have landed."""
+        if self.peers > 1 or self.copiers:
             for _ in range(self.stages):
                 self.mbarrier.wait(self.empty[cursor.stage], cursor.phase ^ 1)
                 cursor.advance()
@@ -90,7 +92,7 @@ class Ring(Class):
 
     def release_after_products(self, stage: Any) -> None:
         """The tensor cores give the stage back, as one warp, once this warp's `tcgen05.mma` calls are complete."""
-        peers = (1 << self.peers) - 1 << self.first_peer if self.peers > 1 else None
+        peers = (1 << self.peers) - 1 if self.peers > 1 else None
         self.tcgen05.commit(self.empty[stage], multicast_mask=peers)
 
     def release(self, stage: Any, when: Any = True) -> None:
@@ -101,7 +103,7 @@ class Ring(Class):
             for peer in self.static_range(self.peers):
                 empty = self.empty[stage]
                 if self.peers > 1:
-                    empty = self.cluster.map_shared_addr(empty, self.first_peer + peer)
+                    empty = self.cluster.map_shared_addr(empty, peer)
                 with self.single_thread():
                     if when:
                         self.mbarrier.arrive(empty)

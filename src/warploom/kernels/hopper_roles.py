@@ -1,0 +1,77 @@
+"""What the Hopper kernels share beyond their feed: the division of warps and registers, and the way out for sums."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from warploom.kernels.inbox import Inbox
+from warploom.kernels.persistent import SLAB, Tiling
+from warploom.lang.builtins import Builtins, Class
+from warploom.lang.values import RegisterTensor, cdiv
+from warploom.lang.views import GlobalTensor
+from warploom.pipeline import Epilogue, Outbox
+
+REGISTERS = {2: (40, 232), 3: (32, 160)}  # of the producer's warpgroup and of each consumer, by the number of those
+
+
+def run_roles(kernel: Builtins, t: Tiling, produce: Callable[[], None], consume: Callable[[Any], None]) -> None:
+    """Registers move between whole warpgroups, so with several consumers the producer brings three idle warps."""
+    lend = t.consumers in REGISTERS
+    with kernel.warp_group(4 * t.consumers, producer_warps(t)):
+        if lend:
+            kernel.set_registers(REGISTERS[t.consumers][0])
+        with kernel.single_warp():
+            produce()
+    with kernel.warp_group(0, 4 * t.consumers):
+        if lend:
+            kernel.set_registers(REGISTERS[t.consumers][1])
+        with kernel.split_warps(4) as consumer:
+            consume(consumer)
+
+
+def producer_warps(t: Tiling) -> int:
+    return 4 if t.consumers in REGISTERS else 1
+
+
+class Results(Class):
+    """Takes a consumer's sums to `out[..., M, N]`: by TMA if that is `aligned`, unless the cluster must add them."""
+
+    def __init__(self, t: Tiling, out: GlobalTensor, aligned: bool, epilogue: Epilogue, consumer: Any) -> None:
+        self.tiling, self.out, self.epilogue = t, out, epilogue
+        self.outbox: Outbox | None = None
+        if t.split_k > 1:
+            self.inbox = Inbox(t.split_k - 1, SLAB, cdiv(t.tile_y, t.split_k), t.split_k, t.consumers, consumer)
+        elif aligned:
+            staging = self.shared_tensor(dtype=out.dtype, shape=[t.consumers, t.buffers, *t.oriented(SLAB, t.piece)])
+            self.outbox = Outbox(out, staging[consumer], t.oriented(SLAB, t.tile_y))
+
+    def put(self, sums: RegisterTensor, batch: Any, x: Any, y: Any) -> None:
+        """`sums` is a slab, whose corner is at those rows of X and Y."""
+        t = self.tiling
+        if t.split_k > 1:  # such a cluster has one job
+            for share, first in self.inbox.exchange(sums):
+                self._store(*self._finished(share, x, y + first), batch)
+        elif self.outbox is None:
+            self._store(*self._finished(sums, x, y), batch)
+        else:
+            if t.defer:
+                self.outbox.send_rest()
+            self.outbox.put(*self._finished(sums, x, y), batch)
+            if not t.defer:
+                self.outbox.send_rest()
+
+    def _finished(self, sums: RegisterTensor, x: Any, y: Any) -> tuple[RegisterTensor, Any, Any]:
+        row, column = self.tiling.oriented(x, y)
+        return self.epilogue(sums.transpose() if self.tiling.swap else sums, column), row, column
+
+    def _store(self, tile: RegisterTensor, row: Any, column: Any, batch: Any) -> None:
+        self.store_global(self.out, tile, offsets=[batch, row, column][-len(self.out.shape) :])
+
+    def send_deferred_piece(self) -> None:
+        if self.outbox is not None and self.tiling.defer:
+            self.outbox.send_next()
+
+    def close(self) -> None:
+        if self.outbox is not None:
+            self.outbox.close()
