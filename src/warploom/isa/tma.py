@@ -81,7 +81,9 @@ class TmaLoad(BoxCopy):
         if self.multicast is not None:
             modifier, extra = f".multicast::cluster{modifier}", f", $blocks{extra}"
             operands["blocks"] = cast(self.multicast, uint16)
-        form = f"{len(self.position)}d.shared::cluster.global.mbarrier::complete_tx::bytes{modifier}"
+        # Without multicast in hardware, ptxas makes the cluster's form a function call. The block's needs CUDA 12.8.
+        space = "cluster" if c.target.has("multicast") or self.multicast is not None else "cta"
+        form = f"{len(self.position)}d.shared::{space}.global.mbarrier::complete_tx::bytes{modifier}"
         return c.ptx(
             "tma_load" if self.multicast is None else "tma_multicast",
             f"{policy}cp.async.bulk.tensor.{form} [$target], {box}, [$barrier]{extra};",
