@@ -37,6 +37,29 @@ class _Threads(dict[Var, Any]):
         return min(max(var.bounds[0], self.sample * var.multiple), var.bounds[1])
 
 
+class SharedAccess(NamedTuple):
+    kernel: Kernel
+    statement: Instruction
+    offset: Expr
+    width: int  # in bytes
+    active: Expr  # the lanes that take part
+    in_loop: bool
+
+    @property
+    def reading(self) -> bool:
+        return isinstance(self.statement, Load | LoadMatrix)
+
+    def addresses(self, sample: int) -> np.ndarray:
+        """As [i, warp, lane], and negative for idle lanes."""
+        threads = _Threads(self.kernel, self.statement.count, sample)
+        addresses = np.where(evaluate(self.active, threads), evaluate(self.offset, threads), -1)
+        return np.broadcast_to(addresses, threads.shape)
+
+    def ways(self) -> int:
+        samples = (self.addresses(sample) for sample in (0, 1))
+        return max(conflict_ways(self.kernel.target, addresses, self.width, self.reading) for addresses in samples)
+
+
 def _access(statement: Statement, lane: Expr) -> tuple[Address, int, Expr] | None:
     """Its address, its width in bytes, and the lanes that take part."""
     match statement:
@@ -49,23 +72,21 @@ def _access(statement: Statement, lane: Expr) -> tuple[Address, int, Expr] | Non
     return None
 
 
-def bank_conflicts(kernel: Kernel) -> list[Conflicts]:
-    """One entry for each access that threads make to shared memory. Copy engines and tensor cores have none."""
+def shared_accesses(kernel: Kernel) -> Iterator[SharedAccess]:
+    """Those that threads make. Copy engines and tensor cores have no conflicts."""
 
-    def ways(statement: Instruction, offset: Expr, width: int, active: Expr, sample: int) -> int:
-        threads = _Threads(kernel, statement.count, sample)
-        addresses = np.broadcast_to(np.where(evaluate(active, threads), evaluate(offset, threads), -1), threads.shape)
-        return conflict_ways(kernel.target, addresses, width, isinstance(statement, Load | LoadMatrix))
-
-    def search(block: Block, member: Expr, in_loop: bool) -> Iterator[Conflicts]:
+    def search(block: Block, member: Expr, in_loop: bool) -> Iterator[SharedAccess]:
         for statement in block:
             access = _access(statement, kernel.lane)
             if isinstance(statement, Instruction) and access and access[0].pointer is None:
                 address, width, mask = access
-                worst = max(ways(statement, address.offset, width, member & mask, sample) for sample in (0, 1))
-                yield Conflicts(statement, worst, in_loop)
+                yield SharedAccess(kernel, statement, address.offset, width, member & mask, in_loop)
             inside = member & statement.member if isinstance(statement, Scope) else member
             for nested in statement.blocks:
                 yield from search(nested, inside, in_loop or isinstance(statement, For | Loop))
 
-    return list(search(kernel.body, TRUE, False))
+    return search(kernel.body, TRUE, False)
+
+
+def bank_conflicts(kernel: Kernel) -> list[Conflicts]:
+    return [Conflicts(access.statement, access.ways(), access.in_loop) for access in shared_accesses(kernel)]

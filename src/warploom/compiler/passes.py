@@ -7,6 +7,7 @@ from warploom.compiler.inference import infer_layouts
 from warploom.compiler.lowering import lower_tiles
 from warploom.compiler.placement import place_shared_memory
 from warploom.compiler.prologue import add_prologue
+from warploom.compiler.swizzles import fit_swizzles
 from warploom.compiler.tidy import forward_copies, fuse_elementwise, remove_dead_tiles, remove_dead_variables
 from warploom.compiler.verify import verify_launch, verify_scopes
 from warploom.ir.kernel import Kernel
@@ -18,6 +19,7 @@ PASSES = (
     fuse_elementwise,  # before inference, which then has fewer tiles to settle
     infer_layouts,
     lower_tiles,
+    fit_swizzles,  # before placement, while addresses still count from each tile's start
     add_prologue,  # after lowering, which decides the tensor maps
     place_shared_memory,  # after lowering, which adds scratch for conversions and reductions
     forward_copies,

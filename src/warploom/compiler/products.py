@@ -169,10 +169,11 @@ def _warp_plan(op: Gemm, target: Target) -> WarpPlan:
                 f"{name} is {size}, but for {dtype} on {target} it must be a multiple of {unit}: use a larger tile"
             )
 
-    # Longer runs of K mean wider loads: up to a word for ldmatrix, and 16 bytes elsewhere.
+    # Longer runs of K mean wider loads: up to a word for ldmatrix, and 16 bytes elsewhere. A 16-bit tile keeps
+    # the instruction's own order, which is that of a sum, so that one product can feed the next.
     run_bytes = (atom.a.registers[0].size if atom.a.registers else 1) * dtype.nbytes
-    from_memory = widened or not any(isinstance(operand, Tile) for operand in (op.a, op.b))
-    pack = math.gcd(k // atom_k, (4 if target.has("ldmatrix") else 16) // run_bytes) if from_memory else 1
+    repacked = dtype.bits == 8 or not any(isinstance(operand, Tile) for operand in (op.a, op.b))
+    pack = math.gcd(k // atom_k, (4 if target.has("ldmatrix") else 16) // run_bytes) if repacked else 1
 
     warps = op.group.size // target.warp_size
     over_batch = [math.gcd(warps, size) for size in batch]

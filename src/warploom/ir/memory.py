@@ -39,6 +39,7 @@ class SharedMemory:
     span: Span | None
     name: str = ""
     alias_of: SharedMemory | None = None
+    pinned: bool = field(init=False, default=False)  # the author chose its layout
     freed: bool = field(init=False, default=False)
     base: Var = field(init=False)
     start: int = field(init=False, default=0)

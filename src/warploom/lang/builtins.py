@@ -253,6 +253,7 @@ class Builtins(TileArithmetic):
         memory.alias_of = None if alias is None else expect(alias, SharedTensor, "alias").memory
         tile = SharedTensor(Window(memory, (as_expr(0),) * len(sizes), tuple(builtins.range(len(sizes))), sizes))
         tile.lay_out(layout or memory.layout)
+        memory.pinned = layout is not None
         return tile
 
     def free_shared(self, tensor: SharedTensor) -> None:

@@ -193,7 +193,7 @@ class SharedTensor:
             raise CompileError(f"the layout is not that of {self!r}: build it from the same type and shape")
         if under is not None and layout.nbytes > under.layout.nbytes:
             raise CompileError(f"{layout.nbytes} bytes cannot lie over a tile of {under.layout.nbytes}: alias a larger one")
-        memory.layout, memory.base.divisor = layout, layout.alignment
+        memory.layout, memory.base.divisor, memory.pinned = layout, layout.alignment, True
 
 
 def expect(value: Any, kind: type[Any] | tuple[type[Any], ...], name: str) -> Any:

@@ -27,8 +27,8 @@ def _passes(target: Target, width: int, reading: bool) -> tuple[int, np.ndarray]
     return banks, np.arange(target.warp_size).reshape(-1, banks * WORD // max(width, WORD))
 
 
-def conflict_ways(target: Target, addresses: np.ndarray, width: int, reading: bool) -> int:
-    """The ways of the worst pass; 1 means no conflict. `addresses` is [..., lane], in bytes, negative for idle lanes.
+def pass_ways(target: Target, addresses: np.ndarray, width: int, reading: bool) -> np.ndarray:
+    """The ways of each pass; 1 means no conflict. `addresses` is [..., lane], in bytes, negative for idle lanes.
 
     Accesses are aligned to their width, so their first words meet exactly when the others do.
     """
@@ -36,4 +36,9 @@ def conflict_ways(target: Target, addresses: np.ndarray, width: int, reading: bo
     words = np.sort(addresses[..., lanes] // WORD)
     counted = np.diff(words, prepend=-1).astype(bool) & (words >= 0)
     by_bank = counted[..., None] & (words[..., None] % banks == np.arange(banks))
-    return max(1, int(by_bank.sum(axis=-2).max()))
+    return by_bank.sum(axis=-2).max(axis=-1)
+
+
+def conflict_ways(target: Target, addresses: np.ndarray, width: int, reading: bool) -> int:
+    """Those of the worst pass."""
+    return max(1, int(pass_ways(target, addresses, width, reading).max()))

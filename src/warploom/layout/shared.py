@@ -16,6 +16,7 @@ from warploom.dtypes import DataType
 from warploom.errors import CompileError
 
 SWIZZLES = (128, 64, 32)
+Flips = tuple[tuple[int, int], ...]  # of bits in an address: where the first is set, the second flips
 
 
 def apply_swizzle(address: Any, width: int) -> Any:
@@ -25,12 +26,19 @@ def apply_swizzle(address: Any, width: int) -> Any:
     return address // width * width + (address % width ^ address // 128 % (width // 16) * 16)
 
 
+def apply_flips(address: Any, flips: Flips) -> Any:
+    for source, bit in flips:
+        address = address ^ address // (1 << source) % 2 * (1 << bit)
+    return address
+
+
 @dataclass(frozen=True)
 class SharedLayout:
     shape: tuple[int, ...]
     element_bytes: int
     strides: tuple[int, ...]  # in bytes
     swizzle: int = 0
+    flips: Flips = ()  # the compiler's own additions to the swizzle, which only threads can follow
 
     @property
     def strip(self) -> int:
@@ -60,7 +68,7 @@ class SharedLayout:
 
     def offset(self, position: Sequence[Any]) -> Any:
         """The byte offset of an element. Indices may be numbers, arrays or expressions."""
-        return apply_swizzle(self.unswizzled(position), self.swizzle)
+        return apply_flips(apply_swizzle(self.unswizzled(position), self.swizzle), self.flips)
 
 
 def strided(dtype: DataType, shape: Sequence[int], strides: Sequence[int]) -> SharedLayout:
