@@ -11,7 +11,7 @@ import typer
 from rich.console import Console
 from typer.core import TyperGroup
 
-from warploom.cli import bench, check, export, gemm, results
+from warploom.cli import bench, check, explain, export, gemm, results
 from warploom.cli.scripts import UserScript
 from warploom.cli.shapes import SHAPES
 from warploom.errors import ArgumentError, Error
@@ -118,6 +118,20 @@ def check_command(
     names = [name for target in targets or ["sm_90a"] for name in (MAIN_TARGETS if target == "all" else [target])]
     if not check.Check(all_candidates, typer.echo).run(UserScript(file, arguments or (), sms), names):
         raise typer.Exit(1)
+
+
+@app.command("explain")
+def explain_command(
+    file: File,
+    arguments: Rest = None,
+    target: OneTarget = "sm_90a",
+    folder: Folder = Path(),
+    only: Only = None,
+    dry: Dry = False,
+    sms: Sms = None,
+) -> None:
+    """Write an HTML page for each kernel that a script calls: its C++, layouts, resources and timeline."""
+    explain.run(UserScript(file, arguments or (), sms), target, only, dry, folder, typer.echo)
 
 
 @app.command("export")

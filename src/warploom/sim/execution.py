@@ -35,6 +35,7 @@ def _block(warp: Warp, block: Block) -> Iterator[Blocked]:
         match statement:
             case Instruction():
                 _claim_registers(warp, statement)
+                warp.touched.clear()
                 if (waiting := statement.run(warp)) is not None:
                     yield from waiting
                 warp.grid.observe(warp, statement)

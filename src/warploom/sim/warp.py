@@ -44,7 +44,7 @@ class Warp:
         self.group = self.grid.kernel.whole_block()
         self.exited = self.owes_cluster_wait = False
         self.suspicion = ""  # something odd that it did, which may be the cause of a later fault
-        self.shared_offset = 0  # of its latest access to shared memory, for observers
+        self.touched: list[int] = []  # for observers: where the latest instruction went in this block's shared memory
 
         # When only some lanes run, what they do and learn is kept apart until the warp next synchronises.
         self.active, self.whole = np.ones(self.lanes, bool), True
@@ -270,7 +270,8 @@ class Warp:
             known, arrays = self.program.shared_accesses, (offsets, np.asarray(mask), self.active)
             key = width, by_lanes, *((array.shape, array.tobytes()) for array in arrays)
             access = known.get(key) or known.setdefault(key, self._resolve(memory, offsets, width, mask, by_lanes))
-            self.shared_offset = access.offsets[0] if access.footprint else self.shared_offset
+            if access.footprint and memory is self.block.shared:
+                self.touched.append(int(access.offsets[0]))
         footprint, history = access.footprint, memory.history
         if footprint is not None and history is not None:
             event, cause = self.event(by), self.statement
