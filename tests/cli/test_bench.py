@@ -8,11 +8,11 @@ from typer.testing import CliRunner
 
 import warploom as wl
 from warploom.cli import bench
-from warploom.runtime import timing
 from warploom.cli.contenders import SUITES
 from warploom.cli.main import app
 from warploom.cli.problems import W4A16, Fp8, Problem, WrongResult
 from warploom.cli.results import BASELINE, Report, Result
+from warploom.runtime import timing
 
 SMALL = {"dense": (5, 72, 128), "w4a16": (5, 72, 256), "fp8": (4, 136, 256), "batched": (3, 20, 24, 32)}
 

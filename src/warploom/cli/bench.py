@@ -14,12 +14,12 @@ from pathlib import Path
 
 import torch
 
-from warploom.runtime import timing
 from warploom.cli.contenders import SUITES, Contender
 from warploom.cli.problems import Problem
 from warploom.cli.results import OURS, Report, Result
 from warploom.cli.shapes import SHAPES
 from warploom.errors import ArgumentError
+from warploom.runtime import timing
 
 _PACKAGES = "warploom", "torch", "nvidia-cublas", "triton", "sgl-deep-gemm", "deep-gemm", "humming-kernels"
 _WORKER_BYTES = 5 << 30  # of GPU memory, for a process that holds the largest operands
