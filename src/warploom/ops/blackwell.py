@@ -5,25 +5,27 @@ The model counts cycles from nominal rates. It has never been fitted to a card: 
 
 from __future__ import annotations
 
-from functools import cache, lru_cache
+from dataclasses import replace
+from functools import cache, lru_cache, partial
 
 import torch
 
-from warploom.kernels.blackwell import BUFFERS, DEPTH, PIECE, TILE_X, BlackwellGemm, Tiling
-from warploom.kernels.hopper import Operands
+from warploom.kernels.blackwell import BlackwellGemm
+from warploom.kernels.dense_common import Operands
+from warploom.kernels.persistent import Tiling
 from warploom.lang.values import cdiv
 from warploom.ops.choices import pick
-from warploom.ops.hopper import describe, operand_rows
+from warploom.ops.hopper import count_jobs, describe, launch_persistent
 from warploom.targets import Target
 
 SHARED_BYTES = 226 << 10  # what barriers and alignment leave
 MOST_STAGES = 12
 
-# Widths of Y as (width, swap, peers, split_k).
+_tile = partial(Tiling, consumers=1, slabs=2, depth=64)  # one warpgroup stores the 128 rows of a tcgen05 product
 SHAPES = (
-    *((width, False, 1, 1) for width in (64, 128, 192, 256)),
-    *((width, False, 2, 1) for width in (128, 256)),
-    *((width, True, 1, splits) for width in (16, 32, 64, 128) for splits in (1, 2, 4)),
+    *(_tile(tile_y=width) for width in (64, 128, 192, 256)),
+    *(_tile(tile_y=width, cluster_x=2) for width in (128, 256)),
+    *(_tile(tile_y=width, swap=True, split_k=splits, piece=16) for width in (16, 32, 64, 128) for splits in (1, 2, 4)),
 )
 
 # What a multiprocessor does in a cycle.
@@ -36,22 +38,17 @@ _kernel = cache(BlackwellGemm)
 def tilings(operands: Operands) -> list[Tiling]:
     """Each with as many stages as fit beside what its output needs."""
 
-    def stages(width: int, swap: bool, splits: int) -> int:
-        staging = 4 * width if splits > 1 else 0 if swap else BUFFERS * PIECE * operands.out_dtype.nbytes
-        return min(MOST_STAGES, (SHARED_BYTES - TILE_X * staging) // (2 * DEPTH * (TILE_X + width)))
+    def stages(t: Tiling) -> int:
+        staging = 4 * t.tile_y if t.split_k > 1 else 0 if t.swap else t.buffers * t.piece * operands.out_dtype.nbytes
+        return min(MOST_STAGES, (SHARED_BYTES - t.tile_x * staging) // (2 * t.depth * (t.tile_x + t.tile_y)))
 
-    return [Tiling(width, stages(width, swap, splits), swap, peers, splits) for width, swap, peers, splits in SHAPES]
-
-
-def _jobs(t: Tiling, batches: int, m: int, n: int) -> int:
-    x, y = (n, m) if t.swap else (m, n)
-    return batches * cdiv(x, TILE_X * t.peers) * cdiv(y, t.tile_y)
+    return [replace(t, stages=stages(t)) for t in SHAPES]
 
 
 def cycles(t: Tiling, batches: int, m: int, n: int, k: int, sms: int) -> float:
-    waves = cdiv(_jobs(t, batches, m, n), max(sms // t.cluster, 1))
-    step = DEPTH * max(TILE_X * t.tile_y / MULTIPLY_ADDS, 2 * (TILE_X + t.tile_y / t.peers) / LOADED_BYTES)
-    summing, storing = cdiv(k, DEPTH * t.split_k) * step, TILE_X * t.tile_y / STORED_VALUES
+    waves, area = cdiv(count_jobs(t, batches, m, n), max(sms // t.cluster, 1)), t.tile_x * t.tile_y
+    step = t.depth * max(area / MULTIPLY_ADDS, 2 * (t.tile_x + t.tile_y / t.cluster_x) / LOADED_BYTES)
+    summing, storing = cdiv(k, t.depth * t.split_k) * step, area / STORED_VALUES
     if t.split_k > 1:
         return waves * (summing + storing + SPLIT_CYCLES)
     return summing + (waves - 1) * max(summing, storing) + storing
@@ -59,7 +56,7 @@ def cycles(t: Tiling, batches: int, m: int, n: int, k: int, sms: int) -> float:
 
 @lru_cache(maxsize=4096)
 def ranked(operands: Operands, batches: int, m: int, n: int, k: int, sms: int) -> list[Tiling]:
-    possible = (t for t in tilings(operands) if t.split_k <= cdiv(k, DEPTH))
+    possible = (t for t in tilings(operands) if t.split_k <= cdiv(k, t.depth))
     return sorted(possible, key=lambda t: cycles(t, batches, m, n, k, sms))
 
 
@@ -71,9 +68,4 @@ def blackwell_product(
     (batches, m, n), k = out.shape, a.shape[2]
     operands = describe(a, b, bias, out, activation)
     t = tiling or pick(ranked(operands, batches, m, n, k, target.sms))
-    jobs = _jobs(t, batches, m, n)
-    clusters = jobs if t.split_k > 1 else min(jobs, max(target.sms // t.cluster, 1))
-    _kernel(t, operands)(
-        clusters, batches, m, n, k, a, *operand_rows(a), b, *operand_rows(b), out, *out.stride(),
-        out if bias is None else bias,
-    )  # fmt: skip
+    launch_persistent(_kernel(t, operands), max(target.sms // t.cluster, 1), a, b, bias, out)

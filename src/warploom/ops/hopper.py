@@ -7,7 +7,7 @@ from functools import cache, lru_cache
 
 import torch
 
-from warploom.kernels.dense_common import Operands
+from warploom.kernels.dense_common import Operands, PersistentGemm
 from warploom.kernels.hopper import HopperGemm
 from warploom.kernels.persistent import Tiling
 from warploom.lang.values import cdiv
@@ -19,7 +19,7 @@ from warploom.targets import Target
 PREFETCH_BYTES = 4e6
 
 
-def _jobs(t: Tiling, batches: int, m: int, n: int) -> int:
+def count_jobs(t: Tiling, batches: int, m: int, n: int) -> int:
     x, y = (n, m) if t.swap else (m, n)
     return batches * cdiv(x, t.tile_x * t.cluster_x) * cdiv(y, t.tile_y * t.cluster_y)
 
@@ -59,16 +59,24 @@ def hopper_product(
     (batches, m, n), k = out.shape, a.shape[2]
     operands = describe(a, b, bias, out, activation)
     t = tiling or pick(ranked(operands, batches, m, n, k, target.sms))
-    jobs = _jobs(t, batches, m, n)
+    launch_persistent(_kernel(t, operands), int(clusters_at_once(t.cluster, target.sms)), a, b, bias, out)
+
+
+def launch_persistent(
+    kernel: PersistentGemm, room: int, a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor
+) -> None:
+    """The chip holds `room` of the kernel's clusters at once."""
+    t, (batches, m, n), k = kernel.tiling, out.shape, a.shape[2]
+    jobs = count_jobs(t, batches, m, n)
     # The fewest clusters that finish in the fewest waves.
-    clusters = jobs if t.split_k > 1 else cdiv(jobs, cdiv(jobs, int(clusters_at_once(t.cluster, target.sms))))
+    clusters = jobs if t.split_k > 1 else cdiv(jobs, cdiv(jobs, room))
     # A wave should cover a square of the output. If M is small it covers all of M, and the weights are read once.
     tile_x, tile_y = t.tile_x * t.cluster_x, t.tile_y * t.cluster_y
     band = 1 if t.swap and m <= 2048 else max(1, round(math.sqrt(clusters * tile_y / tile_x)))
     # About 4 MB of weights come to L2 while the previous kernel ends.
     weight_rows = t.tile_x // t.cluster_y if t.swap else t.tile_y // t.cluster_x
     prefetch = min(1024 // t.depth, round(PREFETCH_BYTES / (clusters * t.cluster * weight_rows * t.depth * 2)))
-    _kernel(t, operands)(
+    kernel(
         clusters,
         band,
         prefetch,
