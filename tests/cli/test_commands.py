@@ -1,9 +1,12 @@
+import sys
+
 import pytest
 import torch
 from handwritten import HOPPER, source
 from typer.testing import CliRunner
 
 from warploom.cli.main import app
+from warploom.codegen import clang
 from warploom.runtime import cache
 from warploom.targets import MAIN_TARGETS
 
@@ -40,6 +43,13 @@ def test_gemm_without_a_gpu_simulates_and_says_so(no_gpu, arguments, targets):
 def test_gemm_refuses(no_gpu, arguments, message):
     outcome = invoke("gemm", *arguments)
     assert outcome.exit_code == 1 and message in outcome.output
+
+
+def test_gemm_without_a_toolchain_names_the_extra(no_gpu, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ziglang", None)
+    clang._tools.cache_clear()
+    outcome = invoke("gemm", 5, 3, 9, "--target", "gfx90a")
+    assert outcome.exit_code == 1 and "pip install '.[amd]'" in outcome.output, outcome.output
 
 
 @pytest.mark.gpu

@@ -1,5 +1,7 @@
 """The multistage kernel: every tiling, and operands of every kind of stride."""
 
+import re
+
 import pytest
 import torch
 
@@ -67,6 +69,15 @@ def test_many_batches_and_offsets_past_32_bits():
         apart = far.as_strided((1, 2, 8, 8), (0, 1 << 31, 8, 1), start).copy_(a[:, :2])
         check(apart, b[:, :2], a.new_empty(1, 2, 8, 8))
         check(a[:, :2], b[:, :2], apart)
+
+
+def test_on_cdna_loads_pass_through_registers_and_blocks_follow_the_chiplets():
+    x, w = integers(48, 128, device="cpu"), integers(160, 128, device="cpu")
+    with wl.simulate("gfx942") as simulation:
+        assert torch.equal(wl.linear(x, w), (x.float() @ w.float().T).half())
+    (built,) = simulation.launched
+    assert {"buffer_load_dwordx4", "ds_write_b128", "ds_read_b128"} <= set(built.build().listing.split())
+    assert re.search(r"chiplet = block_x (% 8|& 7)", built.source)
 
 
 @pytest.mark.parametrize("blocks", [1, 7, 8, 29])

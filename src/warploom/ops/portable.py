@@ -17,11 +17,13 @@ ALIGNED = (
     (16, 32, 128, 128), (32, 32, 64, 64), (32, 32, 128, 128), (64, 32, 64, 128), (64, 64, 64, 128),
     (64, 128, 64, 128), (128, 128, 64, 256),
 )  # fmt: skip
+CDNA = ((256, 128, 64, 512), (256, 256, 32, 512))  # two waves on each SIMD, so one loads while the other multiplies
 UNALIGNED = ((16, 32, 64, 128), (32, 32, 32, 128), (64, 64, 32, 256))
 
 
 def tilings(operands: Operands, k: int, target: Target) -> list[Tiling]:
-    tiles = ALIGNED if operands.a.aligned and operands.b.aligned else UNALIGNED
+    aligned = ALIGNED + CDNA if target.vendor == "amd" else ALIGNED
+    tiles = aligned if operands.a.aligned and operands.b.aligned else UNALIGNED
     store = "direct" if target.vendor == "amd" else "staged"
     return [Tiling(m, n, depth, threads // target.warp_size, 3, store) for m, n, depth, threads in tiles]
 
