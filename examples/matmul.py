@@ -21,7 +21,10 @@ class Matmul(wl.Script):
         total = self.accumulator([block_m, block_n])
         for a_tile, b_tile in pipelined(wl.cdiv(k, block_k), a, b):
             self.gemm(a_tile, b_tile, total)
-        self.store_global(self.global_view(c_ptr, shape=[m, n]), total.read().to(float16), offsets=[top, left])
+        c_tile = self.shared_tensor(dtype=float16, shape=[block_m, block_n])  # joins threads' scraps into whole lines
+        self.store_shared(c_tile, total.read().to(float16))
+        self.sync()
+        self.store_global(self.global_view(c_ptr, shape=[m, n]), self.load_shared(c_tile), offsets=[top, left])
 
 
 def main(device: str) -> None:
