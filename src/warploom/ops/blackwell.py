@@ -25,7 +25,9 @@ _tile = partial(Tiling, consumers=1, slabs=2, depth=64)  # one warpgroup stores 
 SHAPES = (
     *(_tile(tile_y=width) for width in (64, 128, 192, 256)),
     *(_tile(tile_y=width, cluster_x=2) for width in (128, 256)),
-    *(_tile(tile_y=width, swap=True, split_k=splits, piece=16) for width in (16, 32, 64, 128) for splits in (1, 2, 4)),
+    *(_tile(tile_y=width, swap=True, piece=16) for width in (16, 32, 64, 128)),
+    # A block's share of a divided sum goes through the epilogue at once, so registers limit it.
+    *(_tile(tile_y=width, swap=True, piece=16, split_k=splits) for width in (16, 32, 64) for splits in (2, 4)),
 )
 
 # What a multiprocessor does in a cycle.
