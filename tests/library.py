@@ -1,5 +1,7 @@
 """What every library kernel must be like, and how its results are judged."""
 
+import re
+
 import torch
 
 from warploom.codegen.toolchain import disassemble
@@ -11,9 +13,9 @@ ROUNDING = {torch.float16: 3e-4, torch.bfloat16: 2.4e-3, torch.float32: 1e-5}
 
 
 def assert_sound(built, instruction=None):
-    """Its machine code holds the intended matrix instruction (by default, any) and spills nothing."""
+    """Its machine code holds the intended matrix instruction (a pattern; by default, any) and spills nothing."""
     listing = disassemble(built.build(), built.target)
-    assert any(name in listing for name in ([instruction] if instruction else MATRIX_INSTRUCTIONS))
+    assert re.search(instruction or "|".join(MATRIX_INSTRUCTIONS), listing), f"{built.name} lacks {instruction}"
     assert built.spill_bytes == 0
 
 
