@@ -59,7 +59,9 @@ class Product(Probe):
         generator = torch.Generator().manual_seed(0)
         shapes = (self.m, self.k), (self.k, self.n)
         matrices = [torch.randint(-3, 4, (*self.batch, *shape), generator=generator).float() for shape in shapes]
-        return matrices, [(x.mT if flip else x).contiguous().to(self.dtype) for x, flip in zip(matrices, self.transposed)]
+        return matrices, [
+            (x.mT if flip else x).contiguous().to(self.dtype) for x, flip in zip(matrices, self.transposed)
+        ]
 
     def check(self, machine):
         (a, b), operands = self.stored()

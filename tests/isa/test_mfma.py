@@ -11,6 +11,7 @@ from machines import on, script
 
 import warploom as wl
 from warploom import float16, int32, int64
+from warploom.compiler.banks import bank_conflicts
 from warploom.isa.mfma import amd_atom
 from warploom.layout.banks import conflict_ways
 from warploom.layout.shared import default_shared_layout, row_major
@@ -79,3 +80,22 @@ def test_a_broken_upper_bound_is_refused():
     x = torch.empty(128, dtype=torch.float16)
     with wl.simulate("gfx942"), pytest.raises(ValueError, match="`stride` is 12"):
         script(corner_of_rows(11, float16))(1, 12, x, x)
+
+
+@pytest.mark.parametrize(("pinned", "ways"), [(False, 1), (True, 2)])
+def test_the_swizzle_is_fitted_to_the_accesses_unless_the_author_chose_one(pinned, ways):
+    eight_rows_apart = wl.layout.spatial(1, 2).spatial(2, 16).local(8, 2)
+
+    def body(self, x_ptr: ~float16, out_ptr: ~float16):
+        self.begin(warps=1)
+        layout = default_shared_layout(float16, [16, 64]) if pinned else None
+        tile = self.shared_tensor(dtype=float16, shape=[16, 64], layout=layout)
+        self.store_shared(tile, self.read(x_ptr, 16, 64))
+        self.sync()
+        self.write(out_ptr, self.load_shared(tile, layout=eight_rows_apart))
+
+    x, out = torch.arange(16 * 64).half(), torch.empty(16 * 64).half()
+    with wl.simulate("gfx942") as simulation:
+        script(body)(x, out)
+    assert torch.equal(out, x)
+    assert max(access.ways for access in bank_conflicts(simulation.launched[0].kernel)) == ways

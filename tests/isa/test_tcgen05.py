@@ -275,3 +275,20 @@ def test_accumulators_move_to_tensor_memory(sums, instruction):
 def test_an_accumulator_read_without_a_wait_is_reported():
     x = integers(128, 16)
     assert "`acc.wait()`" in report(wl.RaceError, Sums(waits=False), 2, x.half(), x, target=TARGET)
+
+
+def test_a_block_that_returns_early_frees_its_accumulator():
+    def body(self, x_ptr: ~float16, out_ptr: ~float32):
+        self.begin(4, blocks=2)
+        if self.blockIdx.x == 1:
+            return
+        x, total = self.shared_tensor(dtype=float16, shape=[64, 16]), self.accumulator([64, 64])
+        self.store_shared(x, self.read(x_ptr, 64, 16))
+        self.sync()
+        self.gemm(x, x.transpose(), total)
+        total.wait()
+        self.write(out_ptr, total.read())
+
+    x, out = integers(64, 16), torch.empty(64, 64)
+    assert "tcgen05.mma" in run(body, x.half(), out).source
+    assert torch.equal(out, x @ x.T)

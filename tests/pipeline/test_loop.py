@@ -48,7 +48,12 @@ def test_transposed_and_unaligned_views(target):
 
 @pytest.mark.parametrize(
     ("target", "row_stride", "copy_engine", "asynchronous"),
-    [("sm_90a", 32, True, True), ("sm_80", 32, False, True), ("sm_90a", 33, False, False), ("gfx942", 32, False, False)],
+    [
+        ("sm_90a", 32, True, True),
+        ("sm_80", 32, False, True),
+        ("sm_90a", 33, False, False),
+        ("gfx942", 32, False, False),
+    ],
 )
 def test_the_form_follows_target_and_alignment(target, row_stride, copy_engine, asynchronous):
     built = SumOfTiles(3, row_stride=row_stride).compile(1, 1, torch.empty(1), torch.empty(1), target=target)

@@ -249,7 +249,8 @@ class WarpgroupPlan(Plan):
         assert isinstance(op.b, Window)
         if op.mode != "complete" and target.layout != self.total:
             raise CompileError(
-                "registers in flight cannot change layout: give all products into this sum the same shapes and kinds of operand"
+                "registers in flight cannot change layout: give all products into this sum the same shapes and kinds "
+                "of operand"
             )
         total = convert(b, target, self.total)
         left = convert(b, b.held(op.a), self.left) if isinstance(op.a, Tile) else None

@@ -54,7 +54,9 @@ def _warpgroups(window: TensorWindow, group: Group) -> RegisterLayout:
     down = math.gcd(group.size // WARPGROUP, window.slabs)
     across = group.size // WARPGROUP // down
     if window.shape[1] % (unit := across * (1 if window.height == 128 else 8)):
-        raise CompileError(f"{group} move these rows of tensor memory in steps of {unit} columns, not {window.shape[1]}")
+        raise CompileError(
+            f"{group} move these rows of tensor memory in steps of {unit} columns, not {window.shape[1]}"
+        )
     return spatial(down, across)
 
 

@@ -136,7 +136,9 @@ class Mma(Instruction):
 
     def run(self, warp: Machine) -> None:
         shape, memory = Shape.decode(self.kind, self.shape), warp.tensor_memory
-        legal = shape.m in (64, 128) and 8 <= shape.n <= MAX_N and (shape.b_k_major or shape.n * shape.b.bits % 128 == 0)
+        legal = (
+            shape.m in (64, 128) and 8 <= shape.n <= MAX_N and (shape.b_k_major or shape.n * shape.b.bits % 128 == 0)
+        )
         if not (legal and self.a.rest & self.b.rest & VERSION):
             raise warp.fault(SimulationError, f"tcgen05 has no product with these descriptors: {shape}")
         stamp = memory.product_stamp(warp)
@@ -188,7 +190,9 @@ class Load(Transfer):
 
     def text(self, c: Writer) -> str:
         load = f"tcgen05.ld.sync.aligned.{self.form}.b32 {{$values}}, [$address]; tcgen05.wait::ld.sync.aligned;"
-        return c.ptx("tcgen05_load", f"{AFTER_SYNC} {load} {BEFORE_SYNC}", values=Out(self.values), address=self.address)
+        return c.ptx(
+            "tcgen05_load", f"{AFTER_SYNC} {load} {BEFORE_SYNC}", values=Out(self.values), address=self.address
+        )
 
     def run(self, warp: Machine) -> None:
         cells = warp.tensor_memory.load(warp, warp.uniform(self.address), self.layout.shape)

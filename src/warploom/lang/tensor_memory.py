@@ -14,11 +14,11 @@ from warploom.ir.builder import Builder
 from warploom.ir.expr import Expr, Var
 from warploom.ir.tensor_memory import TensorAlloc, TensorFree, TensorGemm, TensorLoad, TensorStore, TensorWindow
 from warploom.isa import tcgen05
-from warploom.lang.context import builder, constant_shape, data_type, emit, one_of
+from warploom.lang.context import builder, constant_shape, data_type, emit, expect, one_of
 from warploom.lang.hardware import Barrier, local_barrier
 from warploom.lang.products import check_product
 from warploom.lang.values import RegisterTensor, expand_key, index_expr, resolve_index, to_expr
-from warploom.lang.views import SharedTensor, expect, same_type, spanned_key
+from warploom.lang.views import SharedTensor, same_type, spanned_key
 
 
 @dataclass(frozen=True, repr=False)

@@ -41,7 +41,7 @@ class _Operand(Class):
         if len(shape) != 2:
             raise CompileError(f"a pipelined load is a matrix, not a tile of shape {list(shape)}")
         contiguous, rank = view.contiguous_axis, len(view.shape)
-        self.view, self.offsets, self.turned = view, offsets, contiguous == rank - 2
+        self.source, self.offsets, self.turned = view, offsets, contiguous == rank - 2
         self.dims = [rank - 1, rank - 2] if self.turned else [rank - 2, rank - 1]
         self.shape = list(shape[::-1] if self.turned else shape)
         self.nbytes = math.prod(shape) * view.dtype.nbytes
@@ -53,7 +53,7 @@ class _Operand(Class):
         return tile.transpose() if self.turned else tile
 
     def place(self, step: Any) -> dict[str, Any]:
-        return {"src": self.view, "offsets": self.offsets(step), "dims": self.dims}
+        return {"src": self.source, "offsets": self.offsets(step), "dims": self.dims}
 
 
 class _Loop(Class):
@@ -61,10 +61,10 @@ class _Loop(Class):
         if not operands:
             raise CompileError("a pipelined loop needs at least one `Load`")
         self.steps, self.operands, self.dependent = steps, operands, dependent
-        aligned = all([operand.aligned for operand in operands])
+        aligned = all(operand.aligned for operand in operands)
         whole_warps = self.num_threads % self.target.warp_size == 0
-        self.bulk = whole_warps and self.target.has("tma") and all([operand.suits_tma for operand in operands])
-        stage_bytes = sum([operand.nbytes for operand in operands]) + BARRIER_BYTES * self.bulk
+        self.bulk = whole_warps and self.target.has("tma") and all(operand.suits_tma for operand in operands)
+        stage_bytes = sum(operand.nbytes for operand in operands) + BARRIER_BYTES * self.bulk
         stages = max(1, min(constant_int(stages, "`stages`", 1), self.shared_bytes_left // stage_bytes))
         self.asynchronous = aligned and self.target.has("cp.async") and stages > 1
         self.stages = stages if self.bulk or self.asynchronous else min(stages, 2)
@@ -72,9 +72,11 @@ class _Loop(Class):
     def run(self) -> Iterator[Tiles]:
         if self.bulk:
             ring = Ring(self.stages, self.num_threads // self.target.warp_size)
-            self.tiles = [ring.tiles(operand.view.dtype, operand.shape) for operand in self.operands]
+            self.tiles = [ring.tiles(operand.source.dtype, operand.shape) for operand in self.operands]
         else:
-            self.tiles = [self.shared_tensor(dtype=o.view.dtype, shape=[self.stages, *o.shape]) for o in self.operands]
+            self.tiles = [
+                self.shared_tensor(dtype=o.source.dtype, shape=[self.stages, *o.shape]) for o in self.operands
+            ]
         if self.dependent:
             self._follow_previous_kernel()
         self.fence.proxy_async()  # the memory may just have held other tiles

@@ -92,7 +92,9 @@ class TensorMemory:
 
     def check_exit(self, block: str) -> None:
         for name, _, made in self.allocations:
-            raise MemoryAccessError(f"{block} exits without `tcgen05.dealloc` of `{name}`, which is allocated by {made}")
+            raise MemoryAccessError(
+                f"{block} exits without `tcgen05.dealloc` of `{name}`, which is allocated by {made}"
+            )
 
     # ---- Products
 
