@@ -13,6 +13,7 @@ import numpy as np
 from warploom.errors import DeadlockError, MemoryAccessError, RaceError
 from warploom.ir.kernel import Kernel
 from warploom.ir.launch import Launch, TensorMap
+from warploom.ir.memory import BarrierMemory
 from warploom.isa.machine import Blocked, Instruction
 from warploom.sim.barriers import MBarrier, Queue, Rendezvous
 from warploom.sim.deadlock import deadlock
@@ -61,7 +62,7 @@ class Block:
             "shared memory", data, 0, History(grid.program.shared_atlas), grid.describe_shared, written
         )
         self.tensor_memory = TensorMemory(grid.poison)
-        self.barriers: dict[int, MBarrier] = {}
+        self.barriers: dict[tuple[BarrierMemory, int], MBarrier] = {}
         self.meetings: dict[Any, Rendezvous] = {}
         self.queues: dict[Any, Queue] = {}
         self.warps = [Warp(self, index) for index in range(grid.kernel.warps)]

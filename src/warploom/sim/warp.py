@@ -130,7 +130,7 @@ class Warp:
     def init_barrier(self, barrier: BarrierRef, arrivals: int) -> None:
         position = f"[{self.uniform(barrier.index)}]" * (len(barrier.memory.counts) > 1)
         name = f"barrier `{barrier.memory.name or 'unnamed'}{position}` of {self.block.name}"
-        self.block.barriers[self.uniform(barrier.address)] = MBarrier(name, arrivals, self.event())
+        self.block.barriers[barrier.memory, self.uniform(barrier.index)] = MBarrier(name, arrivals, self.event())
 
     def publish_barriers(self) -> None:
         for barrier in self.block.barriers.values():
@@ -138,7 +138,7 @@ class Warp:
 
     def barrier(self, barrier: BarrierRef, rank: int | None = None) -> MBarrier:
         owner = self._peer(rank if barrier.rank is None else self.uniform(barrier.rank))
-        if (found := owner.barriers.get(self.uniform(barrier.address))) is None:
+        if (found := owner.barriers.get((barrier.memory, self.uniform(barrier.index)))) is None:
             raise self.fault(RaceError, f"barrier `{barrier.memory.name}` of {owner.name} may not be initialised yet")
         found.check_ready(self)
         return found
