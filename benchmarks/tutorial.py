@@ -6,8 +6,8 @@ from pathlib import Path
 
 import torch
 
-from warploom.runtime.timing import compare, sets_needed
 from warploom.runtime.modes import precompile
+from warploom.runtime.timing import compare, sets_needed
 
 STEPS = sorted((Path(__file__).parents[1] / "examples" / "tutorial").glob("step*.py"))
 

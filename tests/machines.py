@@ -56,7 +56,9 @@ class Machine:
 
     def __init__(self, name: str):
         self.name = name
-        self.target = target_of(torch.device("cuda", 0)) if name == "gpu" else find_target(name.replace("host", "gfx942"))
+        self.target = (
+            target_of(torch.device("cuda", 0)) if name == "gpu" else find_target(name.replace("host", "gfx942"))
+        )
 
     def run(self, body, *arguments):
         """Runs a Script, or a function that serves as a Probe's `__call__`. CPU tensors are changed in place."""

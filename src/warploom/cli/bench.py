@@ -83,7 +83,7 @@ def _rotating(call: Callable[[], object], sets: int) -> Callable[[int], object]:
 
 def _compile_ours(results: Sequence[Result]) -> None:
     """Compiles every shape's kernels in parallel. What fails here fails again when measured, and is reported then."""
-    from warploom.runtime.script import precompile
+    from warploom.runtime.modes import precompile
 
     _say(f"compiling for {len(results)} shapes")
     with contextlib.suppress(Exception), precompile():

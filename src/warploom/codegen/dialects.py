@@ -21,7 +21,8 @@ using i64 = long long;
 CUDA = """\
 #define DEVICE __device__ __forceinline__
 struct alignas(64) TensorMap { u64 opaque[16]; };
-template <class To, class From> DEVICE To bit_cast(From value) { To bits; memcpy(&bits, &value, sizeof bits); return bits; }
+template <class To, class From> DEVICE To bit_cast(From value) \
+{ To bits; memcpy(&bits, &value, sizeof bits); return bits; }
 """
 
 HIP = """\
@@ -48,7 +49,7 @@ TYPES = {
     t.int4: "i8", t.int8: "i8", t.int16: "i16", t.int32: "int", t.int64: "i64",
     t.uint4: "u8", t.uint8: "u8", t.uint16: "u16", t.uint32: "u32", t.uint64: "u64",
     **dict.fromkeys((t.float8_e4m3fn, t.float8_e5m2, t.float8_e4m3fnuz, t.float8_e5m2fnuz), "u8"),
-}
+}  # fmt: skip
 
 
 def is_narrow_float(dtype: DataType) -> bool:

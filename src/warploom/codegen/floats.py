@@ -27,13 +27,7 @@ def _native_fp8(c: Writer, dtype: DataType) -> bool:
 def _fp8_format(dtype: DataType) -> tuple[int, int, str]:
     """Mantissa bits, exponent bias, and a test that the byte `x` is a NaN."""
     info = ml_dtypes.finfo(dtype.numpy)
-    nan = (
-        "x == 0x80"
-        if dtype.name.endswith("fnuz")
-        else "(x & 0x7f) > 0x7c"
-        if dtype is t.float8_e5m2
-        else "(x & 0x7f) == 0x7f"
-    )
+    nan = {t.float8_e4m3fn: "(x & 0x7f) == 0x7f", t.float8_e5m2: "(x & 0x7f) > 0x7c"}.get(dtype, "x == 0x80")
     return info.nmant, 1 - info.minexp, nan
 
 
@@ -67,6 +61,8 @@ def narrow(c: Writer, dtype: DataType) -> str:
         return c.define(name, f"DEVICE u8 $name(float x) {{ return {pair}(x, 0); }}")
     mantissa, bias, _ = _fp8_format(dtype)
     shift, nan = 23 - mantissa, int(np.array(np.nan, dtype.numpy).view(np.uint8))
+    subnormal = f"bit_cast<u32>(size + 0x1p{24 - bias - mantissa}f) & 0xff"
+    normal = f"((bits + {(1 << shift - 1) - 1:#x} + (bits >> {shift} & 1)) >> {shift}) - {127 - bias << mantissa}"
     signed = "bits ? sign | bits : 0" if dtype.name.endswith("fnuz") else "sign | bits"
     return c.define(
         name,
@@ -75,8 +71,8 @@ def narrow(c: Writer, dtype: DataType) -> str:
         "  u32 sign = bit_cast<u32>(x) >> 24 & 0x80, bits = bit_cast<u32>(x) & 0x7fffffff;\n"
         f"  float size = bit_cast<float>(bits) < {dtype.limits[1]}f ? bit_cast<float>(bits) : {dtype.limits[1]}f;\n"
         "  bits = bit_cast<u32>(size);\n"
-        f"  if (size < 0x1p{1 - bias}f) bits = bit_cast<u32>(size + 0x1p{24 - bias - mantissa}f) & 0xff;  // a subnormal\n"
-        f"  else bits = ((bits + {(1 << shift - 1) - 1:#x} + (bits >> {shift} & 1)) >> {shift}) - {127 - bias << mantissa};\n"
+        f"  if (size < 0x1p{1 - bias}f) bits = {subnormal};  // a subnormal\n"
+        f"  else bits = {normal};\n"
         f"  return {signed};\n}}",
     )
 

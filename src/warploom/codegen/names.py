@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-_KEYWORDS = """alignas alignof and and_eq asm auto bitand bitor bool break case catch char class compl const const_cast
-constexpr continue decltype default delete do double dynamic_cast else enum explicit export extern false float for friend
-goto if inline int long main mutable namespace new noexcept not not_eq nullptr operator or or_eq private protected public
-register reinterpret_cast return short signed sizeof static static_assert static_cast struct switch template this
-thread_local throw true try typedef typeid typename typeof union unsigned using virtual void volatile wchar_t while xor
-xor_eq linux unix assert errno offsetof"""
-_OURS = """u8 u16 u32 u64 i8 i16 i64 u32x2 u32x4 TensorMap Bits bit_cast pack unpack vector memory shared lane warp i block_x
-block_y block_z cluster_rank threadIdx blockIdx blockDim gridDim warpSize printf memcpy"""
+_KEYWORDS = """alignas alignof and and_eq asm auto bitand bitor bool break case catch char class compl const
+const_cast constexpr continue decltype default delete do double dynamic_cast else enum explicit export extern false
+float for friend goto if inline int long main mutable namespace new noexcept not not_eq nullptr operator or or_eq
+private protected public register reinterpret_cast return short signed sizeof static static_assert static_cast struct
+switch template this thread_local throw true try typedef typeid typename typeof union unsigned using virtual void
+volatile wchar_t while xor xor_eq linux unix assert errno offsetof"""
+_OURS = """u8 u16 u32 u64 i8 i16 i64 u32x2 u32x4 TensorMap Bits bit_cast pack unpack vector memory shared lane warp i
+block_x block_y block_z cluster_rank threadIdx blockIdx blockDim gridDim warpSize printf memcpy"""
 _MATH = [
     name + suffix
     for name in ("fmin", "fmax", "fabs", "fma", "fmod", "exp", "exp2", "log", "sqrt", "floor", "rint")

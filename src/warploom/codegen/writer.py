@@ -62,7 +62,8 @@ class Writer:
                 if rank is None:
                     return text
                 mapa = 'asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));'
-                return f"{self.define('in_block', f'DEVICE u32 $name(u32 address, int rank) {{ {mapa} return address; }}')}({text}, {self(rank)})"
+                in_block = f"DEVICE u32 $name(u32 address, int rank) {{ {mapa} return address; }}"
+                return f"{self.define('in_block', in_block)}({text}, {self(rank)})"
         self.specials.add("shared")
         return operand.text(self)
 
@@ -91,7 +92,8 @@ class Writer:
         else:
             name, operands = f"{name}_if", {"when": when, **operands}
             template = f".reg .pred p; setp.ne.b32 p, $when, 0; {template}"
-        parameters, outputs, inputs = [], [], []
+        parameters, outputs = [], []
+        inputs: list[tuple[str, list[str]]] = []
         if returns is not None:
             outputs.append(("result", [f'"={CONSTRAINTS.get(TYPES[returns], "r")}"(result)']))
         for key, operand in operands.items():
@@ -132,8 +134,9 @@ class Writer:
     def assign(self, target: Element, value: str) -> str:
         name, word = self.names.of(target.registers), word_type(target.registers)
         if target.dtype.bits >= 32:
-            same = TYPES[word] == TYPES[target.dtype]
-            return f"{name}[{self(target.index)}] = {value if same else f'bit_cast<{TYPES[word]}>({TYPES[target.dtype]}({value}))'}"
+            if TYPES[word] != TYPES[target.dtype]:
+                value = f"bit_cast<{TYPES[word]}>({TYPES[target.dtype]}({value}))"
+            return f"{name}[{self(target.index)}] = {value}"
         put = (
             "template <int Bits> DEVICE void $name(u32* words, int index, u32 value) {\n"
             "  const u32 shift = index % (32 / Bits) * Bits, mask = (1u << Bits) - 1;\n"
@@ -166,7 +169,8 @@ class Writer:
             if all(part == Element(first.registers, first.index + k, dtype) for k, part in enumerate(parts)):
                 return self(Element(first.registers, first.index // len(parts), t.unsigned(dtype.bits * len(parts))))
         if all(isinstance(part, Const) for part in parts):
-            return f"{sum((self._bits(part) & (1 << dtype.bits) - 1) << k * dtype.bits for k, part in enumerate(parts)):#x}u"
+            fields = (self._bits(part) & (1 << dtype.bits) - 1 for part in parts)
+            return f"{sum(field << k * dtype.bits for k, field in enumerate(fields)):#x}u"
         calls = [
             part
             for part in parts
@@ -202,9 +206,8 @@ class Writer:
                 if not self.target.has("elect"):
                     self.specials.add("lane")
                     return "lane == 0", op.EQ.precedence
-                return self.ptx(
-                    "elect_one", ".reg .pred p; elect.sync _|p, -1; selp.u32 $result, 1, 0, p;", returns=t.int32
-                ), PRIMARY
+                elect = ".reg .pred p; elect.sync _|p, -1; selp.u32 $result, 1, 0, p;"
+                return self.ptx("elect_one", elect, returns=t.int32), PRIMARY
             case Special():
                 self.specials.add(value.name)
                 return value.name, PRIMARY
@@ -220,19 +223,15 @@ class Writer:
                 narrow = self._narrowed(self(source), dtype)
                 return narrow if dtype.bits < 32 else f"bit_cast<{TYPES[dtype]}>({self(source)})", PRIMARY
             case Apply(op.SELECT, (test, then, otherwise)):
-                return " ".join(
-                    f"{self.within(x, CONDITIONAL - 1)}{mark}"
-                    for x, mark in ((test, " ?"), (then, " :"), (otherwise, ""))
-                ), CONDITIONAL
+                parts = (self.within(part, CONDITIONAL - 1) for part in (test, then, otherwise))
+                return "{} ? {} : {}".format(*parts), CONDITIONAL
             case Apply(operator, arguments, dtype) if is_narrow_float(arguments[0].dtype):
                 return self.expression(cast(apply(operator, *(cast(x, t.float32) for x in arguments)), dtype))
             case Apply():
                 text, precedence = self._operation(value)
-                return (
-                    (self._narrowed(text, value.dtype), PRIMARY)
-                    if value.dtype.bits < 32 and value.dtype is not t.boolean
-                    else (text, precedence)
-                )
+                if value.dtype.bits < 32 and value.dtype is not t.boolean:  # C++ has widened it to an int
+                    return self._narrowed(text, value.dtype), PRIMARY
+                return text, precedence
         raise TypeError(f"{value} was not lowered")
 
     def _bits(self, value: Expr) -> int:
@@ -275,13 +274,8 @@ class Writer:
 
     def _infix(self, a: Expr, symbol: str, b: Expr, precedence: int) -> Text:
         # Beyond arithmetic, C's precedences surprise readers, so nested operators get brackets.
-        left = (
-            precedence
-            if precedence <= ADDITIVE
-            else ADDITIVE
-            if symbol.strip("<=>!") == "" and symbol not in ("<<", ">>")
-            else UNARY
-        )
+        comparing = symbol in ("<", "<=", "==", "!=")
+        left = min(precedence, ADDITIVE) if comparing or precedence <= ADDITIVE else UNARY
         return f"{self.within(a, left)} {symbol} {self.within(b, min(left, precedence - 1))}", precedence
 
     def _operation(self, value: Apply) -> Text:
@@ -308,10 +302,8 @@ class Writer:
         if dtype.is_float and operator in (op.FLOOR_DIV, op.MOD):
             return f"{floats.floor_division(self, operator, dtype)}({self(a)}, {self(b)})", PRIMARY
         if dtype.is_float:
-            return (
-                f"{dialects.math_function(self.target, operator.name, dtype)}({', '.join(map(self, value.arguments))})",
-                PRIMARY,
-            )
+            function = dialects.math_function(self.target, operator.name, dtype)
+            return f"{function}({', '.join(map(self, value.arguments))})", PRIMARY
         if operator is op.ABS:
             return self.expression(apply(op.SELECT, a < 0, apply(op.NEG, a), a))
         if operator in (op.FLOOR_DIV, op.MOD):
@@ -321,10 +313,8 @@ class Writer:
                 return self._infix(a, *((">>", shifted, 7) if dividing else ("&", shifted, 11)))
             if a.bounds[0] >= 0 and b.bounds[0] >= 0:
                 plain = t.unsigned(max(32, dtype.bits))
-                return (
-                    f"{TYPES[dtype]}({self._infix(cast(a, plain), '/' if dividing else '%', cast(b, plain), PRODUCT)[0]})",
-                    PRIMARY,
-                )
+                text, _ = self._infix(cast(a, plain), "/" if dividing else "%", cast(b, plain), PRODUCT)
+                return f"{TYPES[dtype]}({text})", PRIMARY
         function = self.define(
             f"int_{operator.name}", f"template <class T> DEVICE T $name(T a, T b) {{ {FUNCTIONS[operator]} }}"
         )

@@ -6,7 +6,6 @@ import itertools
 import math
 
 from warploom.compiler.context import Lowering
-from warploom.compiler.verify import require_host_value
 from warploom.dtypes import int32, int64
 from warploom.errors import CompileError
 from warploom.ir import tiles
@@ -40,7 +39,7 @@ def _box(tile: Window, layout: SharedLayout) -> list[int]:
 
 def _tensor_map(b: Lowering, memory: GlobalMemory, order: list[int], box: list[int], swizzle: int) -> MapParameter:
     offset, *sizes = (
-        require_host_value(b.kernel, value, "a view that TMA uses")
+        b.kernel.host_value(value, "a view that TMA uses")
         for value in (memory.offset, *(memory.shape[a] for a in order), *(memory.strides[a] for a in order[1:]))
     )
     size = memory.dtype.nbytes

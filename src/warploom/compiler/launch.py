@@ -33,7 +33,8 @@ def plan_launch(kernel: Kernel, scalars: Sequence[Any], dependent: bool = True) 
         shape, strides = (tuple(map(number, sizes)) for sizes in (parameter.shape, parameter.strides))
         if min(grid) > 0 and (min(shape) < 1 or min(strides, default=0) < 0):
             raise ArgumentError(
-                f"TMA cannot describe `{parameter.pointer.name}` with shape {list(shape[::-1])} and strides {list(strides[::-1])}"
+                f"TMA cannot describe `{parameter.pointer.name}` "
+                f"with shape {list(shape[::-1])} and strides {list(strides[::-1])}"
             )
         position = kernel.pointers.index(parameter.pointer)
         return TensorMap(
@@ -50,10 +51,10 @@ def plan_launch(kernel: Kernel, scalars: Sequence[Any], dependent: bool = True) 
     for axis, size, most, cluster in zip("xyz", grid, MAX_GRID, kernel.cluster, strict=True):
         if not 0 <= size <= most or size % cluster:
             raise ArgumentError(
-                f"the grid of {kernel.name} has {size} blocks along {axis}: it must be at most {most}"
+                f"the grid of {kernel.name} has {size} blocks along {axis}: it must be from 0 to {most}"
                 + f", and a multiple of the cluster's {cluster}" * (cluster > 1)
             )
-    arguments = (
+    arguments: tuple[bytes | Pointer | TensorMap, ...] = (
         *(np.asarray(evaluate(var, known)).tobytes() for var in kernel.scalars),
         *map(Pointer, range(len(kernel.pointers))),
         *map(tensor_map, kernel.maps),
@@ -61,4 +62,7 @@ def plan_launch(kernel: Kernel, scalars: Sequence[Any], dependent: bool = True) 
     launch = Launch(
         (x, y, z), kernel.threads, kernel.cluster, kernel.shared_bytes, kernel.dependent and dependent, arguments
     )
-    return launch, [number(scratch.nbytes) for scratch in kernel.scratch]
+    sizes = [number(scratch.nbytes) for scratch in kernel.scratch]
+    if min(sizes, default=0) < 0:
+        raise ArgumentError(f"these arguments give a `global_tensor` of {kernel.name} a size of {min(sizes)} bytes")
+    return launch, sizes

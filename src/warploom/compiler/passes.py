@@ -9,7 +9,7 @@ from warploom.compiler.placement import place_shared_memory
 from warploom.compiler.prologue import add_prologue
 from warploom.compiler.swizzles import fit_swizzles
 from warploom.compiler.tidy import forward_copies, fuse_elementwise, remove_dead_tiles, remove_dead_variables
-from warploom.compiler.verify import verify_launch, verify_scopes
+from warploom.compiler.verify import verify_scopes
 from warploom.ir.kernel import Kernel
 
 PASSES = (
@@ -25,7 +25,6 @@ PASSES = (
     forward_copies,
     remove_dead_variables,
     verify_scopes,
-    verify_launch,
 )
 
 

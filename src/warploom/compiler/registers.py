@@ -94,7 +94,8 @@ def reinterpret(b: Lowering, op: tiles.Reinterpret) -> None:
         result = target if after == target.layout else b.declare("bits", op.target.dtype, after)
     elif source.registers.size * op.source.dtype.bits != target.registers.size * op.target.dtype.bits:
         raise CompileError(
-            f"each thread holds {source.registers.size} {op.source.dtype} values, which are not the bits of the {target.registers.size} {op.target.dtype} values in this layout"
+            f"each thread holds {source.registers.size} {op.source.dtype} values, which are not the bits of the "
+            f"{target.registers.size} {op.target.dtype} values in this layout: pin the source with `annotate_layout`"
         )
     word = uint32 if result.registers.word_bits == 32 else op.target.dtype
     i = index(result.registers.words)

@@ -10,7 +10,7 @@ from warploom.ir.kernel import Kernel
 from warploom.ir.tiles import Compute, Gemm, Insert, NewTile, Producer, Tile, TileOp
 
 
-def _mentions(kernel: Kernel, kind: type) -> Counter[Expr]:
+def _mentions(kernel: Kernel, kind: type[Expr]) -> Counter[Expr]:
     return Counter(part for statement in walk(kernel.body) for part in statement.operands() if isinstance(part, kind))
 
 
@@ -22,7 +22,7 @@ def _remove(kernel: Kernel, doomed: set[Statement]) -> None:
 def remove_dead_tiles(kernel: Kernel) -> None:
     while True:
         operations = [statement for statement in walk(kernel.body) if isinstance(statement, TileOp)]
-        writes = {op: op.tile for op in operations if isinstance(op, NewTile)}
+        writes: dict[TileOp, Tile] = {op: op.tile for op in operations if isinstance(op, NewTile)}
         writes |= {op: op.target for op in operations if isinstance(op, Producer) and not isinstance(op, Gemm | Insert)}
         read = {tile for op in operations for tile in op.tiles() if tile is not writes.get(op)}
         doomed: set[Statement] = {op for op, tile in writes.items() if tile not in read}
@@ -44,7 +44,8 @@ def fuse_elementwise(kernel: Kernel) -> None:
             elif isinstance(statement, Compute):
                 for tile in [t for t in statement.tiles() if t in pending and t.shape == statement.target.shape]:
                     producer = pending.pop(tile)
-                    statement.value = substitute(statement.value, {tile: producer.value}.get)
+                    definition: dict[Expr, Expr] = {tile: producer.value}
+                    statement.value = substitute(statement.value, definition.get)
                     doomed |= {producer, fresh[tile]}
             if isinstance(statement, Producer) and statement.target in fresh and mentions[statement.target] == 3:
                 if isinstance(statement, Compute) and not (statement.target.name or statement.target.layout):

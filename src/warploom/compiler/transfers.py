@@ -78,7 +78,8 @@ def _matrix_form(b: Lowering, window: Window, layout: RegisterLayout) -> tuple[R
 def _move_matrices(
     b: Lowering, kind: type[LoadMatrix | StoreMatrix], window: Window, held: Held, transpose: bool
 ) -> None:
-    per_word, words = 4 // window.dtype.nbytes, held.registers.words
+    per_word = 4 // window.dtype.nbytes
+    words = held.layout.num_registers // per_word  # a reduction's array has room for more
     matrices = math.gcd(words, 4)
     i, lane = index(words // matrices), b.kernel.lane
     word, row, first_thread = i * matrices + lane // 8 % matrices, lane % 8, b.group.thread - lane

@@ -43,9 +43,9 @@ class Expr:
 
     @cached_property
     def depth(self) -> int:
-        """How deeply it nests, counting the definitions of its variables."""
+        """How deeply it nests, counting the definitions of its variables; a long sum counts as deep."""
         parts = [self.value] if isinstance(self, Var) and self.value else self.operands
-        return 1 + max((part.depth for part in parts), default=0)
+        return max(len(parts), 1 + max((part.depth for part in parts), default=0))
 
     def walk(self) -> Iterator[Expr]:
         yield self
@@ -171,8 +171,8 @@ class Sum(Expr):
         return tuple(term for term, _ in self.terms)
 
     def rebuilt(self, operands: list[Expr]) -> Expr:
-        scaled = (operand * factor for operand, (_, factor) in zip(operands, self.terms, strict=True))
-        return sum(scaled, const(self.constant, self.dtype))
+        scaled = ((operand, factor) for operand, (_, factor) in zip(operands, self.terms, strict=True))
+        return _combine(self.dtype, (const(self.constant, self.dtype), 1), *scaled)
 
     @cached_property
     def bounds(self) -> tuple[int, int]:

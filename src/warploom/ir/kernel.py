@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from warploom.dtypes import DataType, boolean, int32
-from warploom.errors import Span
+from warploom.errors import CompileError, Span
 from warploom.ir.core import Block, Group
-from warploom.ir.expr import Expr, Special, Var, as_expr
+from warploom.ir.expr import Expr, Special, Var, as_expr, inlined
 from warploom.ir.memory import SharedMemory
 from warploom.targets import Target
 
@@ -91,6 +91,16 @@ class Kernel:
     def whole_block(self) -> Group:
         warp = self.warp if self.warps > 1 else as_expr(0)
         return Group(self.threads, (0,), warp * self.target.warp_size + self.lane, as_expr(0))
+
+    def host_value(self, value: Expr, what: str) -> Expr:
+        """The value in terms of the parameters alone, so that the launcher can compute it."""
+        value = inlined(value)
+        for part in value.walk():
+            if isinstance(part, Var) and part not in self.scalars:
+                raise CompileError(
+                    f"{what} is computed before the launch: it may use parameters, but not `{part.name}`"
+                )
+        return value
 
     def add_pointer(self, name: str, dtype: DataType, alignment: int) -> Var:
         self.pointers.append(Var(name, dtype, divisor=alignment))

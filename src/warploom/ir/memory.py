@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
@@ -119,7 +120,7 @@ class Window(Composite):
         for at, size in zip(self.locate(position), self.memory.shape, strict=True):
             dtype = int64 if int64 in (at.dtype, size.dtype) else int32
             tests += [at >= 0, cast(at, dtype) < cast(size, dtype)]
-        return reduce(Expr.__and__, tests, TRUE)
+        return reduce(operator.and_, tests, TRUE)
 
     @property
     def contiguous_axis(self) -> int | None:

@@ -1,1 +1,1 @@
-"""The hardware's instructions, a file per family. Each one's operands, printed text and simulated meaning sit together."""
+"""The hardware's instructions, a file per family. Each has its operands, printed text and simulated meaning."""

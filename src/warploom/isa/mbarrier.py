@@ -48,7 +48,7 @@ class BarrierArrive(Instruction):
             arrive = " mbarrier.arrive.shared.b64 state, [$barrier];" * self.arrivals
             return c.ptx("barrier_arrive", f".reg .b64 state;{arrive}", barrier=address)
         name = "barrier_arrive" + "_remote" * (address.rank is not None)
-        form = f"release.{self.scope}.{address.space.replace('shared', 'shared::cta') if address.rank is None else address.space}.b64"
+        form = f"release.{self.scope}.shared::{'cta' if address.rank is None else 'cluster'}.b64"
         if self.nbytes is not None:
             arrive = f"mbarrier.arrive.expect_tx.{form} _, [$barrier], $bytes;"
             return c.ptx(f"{name}_expecting", arrive, barrier=address, bytes=self.nbytes)

@@ -68,7 +68,7 @@ class BoxCopy(BoxInstruction):
 
 @dataclass(eq=False)
 class TmaLoad(BoxCopy):
-    """Zero-fills outside the tensor. With `multicast` it writes, and signals, the same places in each block of the mask."""
+    """Zero-fills outside the tensor. With `multicast` it writes and signals the same places in each block named."""
 
     barrier: BarrierRef
     multicast: Expr | None

@@ -1,1 +1,1 @@
-"""The front end: an interpreter of Python source that computes what is constant and emits tile operations for the rest."""
+"""The front end: it runs a kernel's Python source, and records the tile operations that its builtins ask for."""

@@ -13,9 +13,9 @@ from warploom.ir import operators as op
 from warploom.ir import tiles
 from warploom.ir.expr import bitcast
 from warploom.ir.operators import Operator
-from warploom.lang.context import axis_of, constant_int, data_type, emit
+from warploom.lang.context import axis_of, constant_int, data_type, emit, expect
 from warploom.lang.values import RegisterTensor, Scalar, Value, elementwise, operate, select, to_expr
-from warploom.lang.views import SharedTensor, expect
+from warploom.lang.views import SharedTensor
 from warploom.layout.register import RegisterLayout
 
 Out = RegisterTensor | None

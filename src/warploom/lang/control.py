@@ -16,6 +16,7 @@ from warploom.lang.values import Scalar, index_expr
 MAX_UNROLL = 4096
 MAX_THREADS = 1024
 MAX_CLUSTER = 8
+MAX_BLOCKS_AN_SM = 32
 
 
 @dataclass(frozen=True)
@@ -31,19 +32,22 @@ class Range:
     def of(*bounds: Any, unroll: int | str | None = None) -> Range:
         if not 1 <= len(bounds) <= 3:
             raise CompileError(f"a range takes 1 to 3 bounds, not {len(bounds)}")
-        if unroll not in (None, "all") and constant_int(unroll, "`unroll`", 1) > MAX_UNROLL:
-            raise CompileError(f"cannot unroll {unroll} times: the limit is {MAX_UNROLL}")
+        if unroll not in (None, "all"):
+            constant_int(unroll, '`unroll`, unless it is "all",', 1)
         start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
         return Range(start, stop, step, unroll)
 
     def __iter__(self) -> Any:
-        raise CompileError("a run-time range can only be the subject of a `for` statement")
+        raise CompileError(
+            f"a range with run-time bounds, or of more than {MAX_UNROLL} values, can only be the subject of a `for` "
+            "statement: compute what you need from its index"
+        )
 
 
 def static_range(*bounds: int) -> tuple[int, ...]:
     values = range(*bounds)
-    if len(values) > MAX_UNROLL:
-        raise CompileError(f"cannot unroll {len(values)} times: the limit is {MAX_UNROLL}; use `range` for a loop")
+    if values[MAX_UNROLL:]:
+        raise CompileError(f"cannot unroll more than {MAX_UNROLL} times: use `range` for a run-time loop")
     return tuple(values)
 
 
@@ -98,6 +102,7 @@ class Attributes:
         if name == "blocks":
             kernel.grid = tuple(index_expr(size, wide=True) for size in _three(value, "the grid"))
             for position, size in zip(kernel.block, kernel.grid, strict=True):
+                kernel.host_value(size, "the grid")
                 position.known = (0, max(size.value - 1, 0)) if isinstance(size, Const) else position.known
         elif name == "warps":
             most = MAX_THREADS // b.target.warp_size
@@ -112,7 +117,7 @@ class Attributes:
                 raise CompileError(f"a cluster holds at most {MAX_CLUSTER} blocks, not {x * y * z}")
             kernel.cluster, kernel.cluster_rank.known = (x, y, z), (0, x * y * z - 1)
         elif name in ("min_blocks_per_sm", "max_blocks_per_sm"):
-            setattr(kernel, name, constant_int(value, f"`attrs.{name}`", 1))
+            setattr(kernel, name, constant_int(value, f"`attrs.{name}`", 1, MAX_BLOCKS_AN_SM))
         else:
             raise CompileError(f"there is no `attrs.{name}`; there are {', '.join(self.__annotations__)}")
 

@@ -16,11 +16,11 @@ from types import MethodType
 from typing import Any
 
 from warploom import dtypes as t
-from warploom.errors import CompileError, Error, Span
+from warploom.errors import CompileError, Span
 from warploom.ir import operators as op
 from warploom.ir.builder import Builder
 from warploom.ir.core import Block, If, Let
-from warploom.lang import source
+from warploom.lang import mistakes, source
 from warploom.lang.bindings import Cell, Frame, make_cell, named, scalar
 from warploom.lang.control import MAX_UNROLL, Range
 from warploom.lang.values import RegisterTensor, Scalar, Value, common_type, operate, select, to_expr
@@ -42,7 +42,7 @@ OPERATORS: dict[type, Callable[..., Any]] = {
     ast.In: _contains,
     ast.NotIn: lambda item, items: _contains(item, items) == 0,
     ast.Not: lambda value: value == 0 if isinstance(value, Value) else not value,
-}
+}  # fmt: skip
 
 
 def _extreme(which: Any) -> Callable[..., Any]:
@@ -50,7 +50,7 @@ def _extreme(which: Any) -> Callable[..., Any]:
 
 
 # Python's builtins, for when an argument is a run-time value.
-RUN_TIME_BUILTINS: dict[Any, Callable[..., Any]] = {
+RUN_TIME_BUILTINS: dict[Any, Any] = {
     min: _extreme(op.MIN),
     max: _extreme(op.MAX),
     range: Range.of,
@@ -72,9 +72,7 @@ class Function:
     outer: Any
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        bound = self.signature.bind(*args, **kwargs)
-        bound.apply_defaults()
-        call = Call(self, dict(bound.arguments))
+        call = Call(self, mistakes.bind(getattr(self.node, "name", "lambda"), self.signature, args, kwargs))
         return call if source.is_generator(self.node) else call.run()
 
 
@@ -93,8 +91,8 @@ class Call:
 
 
 class Evaluator:
-    def __init__(self, builder: Builder) -> None:
-        self.builder = builder
+    def __init__(self, builder: Builder, script: Any) -> None:
+        self.builder, self.script = builder, script
         self.frame = Frame("", {})
         self.caller: Span | None = None
         self.depth = 0
@@ -118,8 +116,7 @@ class Evaluator:
             error.span = error.span or self.builder.span
             raise
         except Exception as error:
-            message = str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
-            raise CompileError(message, self.builder.span) from error
+            raise CompileError(mistakes.explained(error, self.script), self.builder.span) from error
         finally:
             self.builder.span = outer
 
@@ -177,7 +174,14 @@ class Evaluator:
         flat = [item for arg in args for item in (arg if isinstance(arg, list | tuple) else [arg])]
         if any(callee is name for name in RUN_TIME_BUILTINS) and any(isinstance(item, Value) for item in flat):
             callee = RUN_TIME_BUILTINS[callee]
-        return self.born(callee(*args, **kwargs))
+        try:
+            result = callee(*args, **kwargs)
+        except TypeError:
+            mistakes.check_call(callee, args, kwargs)
+            raise
+        if isinstance(result, range) and result[MAX_UNROLL:]:  # too long to walk while compiling
+            return Range(result.start, result.stop, result.step)
+        return self.born(result)
 
     def special(self, owner: Any, method: str, *args: Any) -> Any:
         """The result of an inlined special method such as `__getitem__`, or NotImplemented if there is none."""
@@ -196,8 +200,8 @@ class Evaluator:
     def check_mutation(self, container: Any) -> None:
         if self.is_outer(container):
             raise CompileError(
-                f"a {type(container).__name__} exists only while compiling, so it cannot change inside a run-time loop, "
-                "branch or thread group: use a register tile, or `static_range`"
+                f"a {type(container).__name__} exists only while compiling, so it cannot change inside a run-time "
+                "loop, branch or thread group: use a register tile, or `static_range`"
             )
 
     def attribute(self, owner: Any, name: str) -> Any:
@@ -283,10 +287,10 @@ class Evaluator:
             case ast.FormattedValue(item, conversion, spec):
                 shown = self.value(item)
                 return format(repr(shown) if conversion == ord("r") else shown, self.value(spec) if spec else "")
-            case ast.Yield(item):
+            case ast.Yield(item) if self.frame.on_yield:
                 return self.frame.on_yield(item and self.value(item))
         raise CompileError(
-            f"a kernel cannot use the expression `{ast.unparse(node)}`: compute it in `__init__`, or say it more plainly"
+            f"a kernel cannot use `{ast.unparse(node)}`: compute it in `__init__`, or say it more plainly"
         )
 
     def values(self, nodes: list[ast.expr]) -> list[Any]:
@@ -294,24 +298,30 @@ class Evaluator:
         return [item for group in groups for item in group]
 
     def mapping(self, pairs: list[tuple[Any, ast.expr]]) -> dict[Any, Any]:
-        result = {}
+        result: dict[Any, Any] = {}
         for key, node in pairs:
             result.update(self.value(node) if key is None else {key: self.value(node)})
         return result
 
     @contextmanager
-    def unrolling(self, iterable: Any) -> Iterator[list[Any]]:
-        outer, items = self.copies, list(islice(iterable, MAX_UNROLL + 1))
-        if outer * len(items) > MAX_UNROLL:
+    def repeating(self, copies: int) -> Iterator[None]:
+        outer = self.copies
+        if outer * copies > MAX_UNROLL:
             raise CompileError(
                 f"this line would be unrolled more than {MAX_UNROLL} times, counting the loops around it: "
-                "use `range` for a run-time loop"
+                "use a plain `range` for a run-time loop"
             )
-        self.copies *= len(items)
+        self.copies *= copies
         try:
-            yield items
+            yield
         finally:
             self.copies = outer
+
+    @contextmanager
+    def unrolling(self, iterable: Any) -> Iterator[list[Any]]:
+        items = list(islice(iterable, MAX_UNROLL + 1))
+        with self.repeating(len(items)):
+            yield items
 
     def comprehension(self, element: ast.expr, clauses: list[ast.comprehension]) -> list[Any]:
         if not clauses:

@@ -1,4 +1,4 @@
-"""The builtins that name one GPU's hardware: `self.mbarrier`, `self.tma`, `self.wgmma`, `self.cluster`, `self.fence`."""
+"""The builtins that name NVIDIA's hardware: `self.mbarrier`, `self.tma`, `self.wgmma`, `self.cluster`, `self.fence`."""
 
 from __future__ import annotations
 
@@ -13,13 +13,14 @@ from warploom.ir.expr import as_expr
 from warploom.ir.memory import BarrierMemory, BarrierRef
 from warploom.isa import mbarrier, sync, tma, wgmma
 from warploom.isa.cp_async import EVICTIONS, CopyArrive
-from warploom.lang.context import builder, constant_int, emit, one_of
+from warploom.lang.context import builder, constant_int, emit, expect, one_of
 from warploom.lang.products import emit_gemm
 from warploom.lang.values import RegisterTensor, Scalar, index_expr, resolve_index
-from warploom.lang.views import GlobalTensor, SharedTensor, expect, same_type
+from warploom.lang.views import GlobalTensor, SharedTensor, same_type
 from warploom.layout.shared import row_major
 
 MAX_ARRIVALS = (1 << 20) - 1
+MAX_BARRIERS = 1024  # one thread initialises them all
 
 
 @dataclass(frozen=True, repr=False)
@@ -66,6 +67,11 @@ def local_barrier(barrier: Any) -> BarrierRef:
     return ref
 
 
+def _mask(mask: Any) -> int:
+    blocks = builder().kernel.cluster_size
+    return constant_int(mask, f"with {blocks} in `attrs.cluster_blocks`, `multicast_mask`", 1, (1 << blocks) - 1)
+
+
 def _orders(sem: str, scope: str, strong: str) -> str:
     one_of(sem, "`sem`", (strong, "relaxed"))  # the strong form costs no more, and is what is emitted
     return one_of(scope, "`scope`", ("cta", "cluster"))
@@ -78,21 +84,18 @@ class MBarrier:
     consumer_initial_phase = 0
 
     def alloc(self, counts: int | Sequence[int] | None = None, *, count: int | Sequence[int] | None = None) -> Any:
-        """One barrier, or an array if given a list, ready from kernel entry. Without `counts`, it also syncs the group."""
+        """One barrier, or an array for a list, ready from kernel entry. Without `counts`, it also syncs the group."""
         b = builder()
         b.require("mbarrier", "mbarriers")
         given = next(value for value in (counts, count, b.group.size) if value is not None)
-        several = isinstance(given, list | tuple)
-        arrivals = tuple(
-            constant_int(n, "an arrival count", 1) for n in (given if isinstance(given, list | tuple) else [given])
-        )
-        if not arrivals or max(arrivals) > MAX_ARRIVALS:
-            raise CompileError(f"a barrier takes 1 to {MAX_ARRIVALS} arrivals, not {given}")
+        each = given if isinstance(given, list | tuple) else [given]
+        constant_int(len(each), "the number of barriers", 1, MAX_BARRIERS)
+        arrivals = tuple(constant_int(n, "an arrival count", 1, MAX_ARRIVALS) for n in each)
         memory = BarrierMemory(uint64, row_major(uint64, [len(arrivals)]), b.span, counts=arrivals)
         b.kernel.shared_events.append(("allocate", memory))
         if counts is None:
             emit(tiles.Sync)
-        return Barriers(memory) if several else Barriers(memory)[0]
+        return Barriers(memory) if each is given else Barriers(memory)[0]
 
     def wait(self, barrier: Barrier, phase: Any, sem: str = "acquire", scope: str = "cta") -> None:
         """Blocks until the phase of this parity is over. On a new barrier, 1 passes and 0 blocks."""
@@ -103,8 +106,9 @@ class MBarrier:
 
     def arrive(self, barrier: Barrier, count: int = 1, sem: str = "release", scope: str = "cta") -> None:
         """Every thread of the group arrives."""
-        arrivals = constant_int(count, "`count`", 1)
-        builder().emit(mbarrier.BarrierArrive(barrier_ref(barrier), arrivals, scope=_orders(sem, scope, "release")))
+        ref = barrier_ref(barrier)
+        arrivals = constant_int(count, "`count`", 1, max(ref.memory.counts))
+        builder().emit(mbarrier.BarrierArrive(ref, arrivals, scope=_orders(sem, scope, "release")))
 
     def arrive_after_copies(self, barrier: Barrier) -> None:
         """Closes a batch of `copy_async` calls. Every thread arrives, without waiting, once its copies have landed."""
@@ -113,7 +117,7 @@ class MBarrier:
     def arrive_and_expect_tx(
         self, barrier: Barrier, transaction_bytes: Any, sem: str = "release", scope: str = "cta"
     ) -> None:
-        """Every thread announces that many bytes, then arrives. Copies to this barrier then announce none themselves."""
+        """Every thread announces that many bytes, then arrives. Copies to this barrier then announce nothing."""
         builder().require("tma", "transaction barriers")
         ref = barrier_ref(barrier)
         ref.memory.announced = True
@@ -128,7 +132,7 @@ class MBarrier:
         self, barrier: Barrier, transaction_bytes: Any, multicast_mask: int, **orders: str
     ) -> None:
         """The group as a whole arrives once in each block of the mask."""
-        mask = constant_int(multicast_mask, "`multicast_mask`", 1)
+        mask = _mask(multicast_mask)
         with builder().one_thread():
             for rank in (rank for rank in range(mask.bit_length()) if mask >> rank & 1):
                 self.arrive_and_expect_tx_remote(barrier, transaction_bytes, rank, **orders)
@@ -159,6 +163,8 @@ class Tma:
         """Starts loading a box the shape of `dst`, zero outside the view. Its bytes are credited to the barrier."""
         one_of(cta_group, "`cta_group`", (1,))
         multicast = None if multicast_mask is None else index_expr(multicast_mask)
+        if isinstance(multicast_mask, int):
+            _mask(multicast_mask)
         self._copy(
             "load",
             dst,
@@ -203,7 +209,7 @@ class Tma:
             builder().emit(tma.TmaCommit())
 
     def wait_group(self, n: int, read: bool = False) -> None:
-        """The issuing thread waits until at most `n` batches are unfinished or, with `read`, still reading their source."""
+        """The issuing thread waits until at most `n` batches are unfinished or, with `read`, still reading."""
         builder().require("tma", "copy engine (TMA)")
         with builder().one_thread():
             builder().emit(tma.TmaWait(constant_int(n, "`n`"), bool(read)))
@@ -267,7 +273,10 @@ class Cluster:
     def map_shared_addr(self, addr: Any, target_rank: Any) -> Any:
         """The same barrier or shared tile in another block."""
         builder().require("cluster", "clusters")
-        rank = resolve_index(target_rank, builder().kernel.cluster_size)[0]
+        blocks = builder().kernel.cluster_size
+        if isinstance(target_rank, int):
+            constant_int(target_rank, f"with {blocks} in `attrs.cluster_blocks`, a rank", 0, blocks - 1)
+        rank = resolve_index(target_rank, blocks)[0]
         if isinstance(addr, SharedTensor):
             return SharedTensor(replace(addr.whole, rank=rank))
         return Barrier(replace(barrier_ref(addr), rank=rank))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from warploom import dtypes as t
@@ -15,7 +15,7 @@ from warploom.ir import operators as op
 from warploom.ir.core import Block
 from warploom.ir.expr import Const, Expr, Var, apply, cast
 from warploom.lang.bindings import Cell, ScalarCell, TileCell, detached, named, scalar
-from warploom.lang.control import MAX_UNROLL, Attributes, Range, ThreadGroup
+from warploom.lang.control import Attributes, Range, ThreadGroup
 from warploom.lang.evaluator import OPERATORS, Call, Evaluator
 from warploom.lang.source import assigned_names
 from warploom.lang.values import RegisterTensor, Scalar, Value, coerce, index_expr, to_expr
@@ -26,6 +26,14 @@ class Leave(BaseException):
 
     def __init__(self, kind: type, value: Any = None) -> None:
         self.kind, self.value = kind, value
+
+
+def _copies(loop: core.For) -> int:
+    """How many times the C++ compiler is asked to repeat the body."""
+    if loop.unroll != "all":
+        return int(loop.unroll or 1)
+    trips = (loop.stop - loop.start) // loop.step
+    return max(1, trips.value) if isinstance(trips, Const) else 1
 
 
 class Interpreter(Evaluator):
@@ -45,6 +53,8 @@ class Interpreter(Evaluator):
         match node:
             case ast.Expr(ast.YieldFrom(items)):
                 self.iterate(self.value(items), self.frame.on_yield)
+            case ast.Expr(ast.Name() | ast.Attribute() as expression) if callable(self.value(expression)):
+                raise CompileError(f"this does nothing: call it, as `{ast.unparse(expression)}()`")
             case ast.Expr(expression):
                 if isinstance(self.value(expression), Call | ThreadGroup | Range):
                     raise CompileError("this call has no effect by itself: it belongs in a `for` or `with` statement")
@@ -74,13 +84,15 @@ class Interpreter(Evaluator):
                 self.assertion(
                     self.value(test), str(self.value(message)) if message else f"`{ast.unparse(test)}` is false"
                 )
-            case ast.Raise(error) if error is not None and len(self.frame.scopes) == 1:
+            case ast.Raise() if len(self.frame.scopes) > 1:
+                raise CompileError("a kernel cannot raise at run time: use `assert`, which the simulator checks")
+            case ast.Raise(error) if error is not None:
                 raise self.value(error)
             case ast.Pass() | ast.AnnAssign():
                 pass
             case _:
-                kind = ast.unparse(node).split()[0].rstrip(":") + " ... else" * isinstance(node, ast.For | ast.While)
-                raise CompileError(f"a kernel cannot use `{kind}` here: move it to `__init__` or to module level")
+                word = ast.unparse(node).split()[0].rstrip(":") + " ... else" * isinstance(node, ast.For | ast.While)
+                raise CompileError(f"a kernel cannot use `{word}` here: move it to `__init__` or to module level")
 
     def assertion(self, test: Any, message: str) -> None:
         if isinstance(test, Value):
@@ -185,11 +197,8 @@ class Interpreter(Evaluator):
         frame = self.frame
         frame.scopes.append({})
         frame.loops.append(loop)
-        with self.builder.into(block):
-            try:
-                yield
-            except Leave:  # already emitted as a jump; what follows it in the block is dead
-                pass
+        with self.builder.into(block), suppress(Leave):  # it was emitted as a jump, and the rest of the block is dead
+            yield
         frame.loops.pop()
         for name in frame.scopes.pop():
             if frame.scope_of(name) is None:
@@ -259,7 +268,7 @@ class Interpreter(Evaluator):
         elif isinstance(items, Range):
             loop = self.counted_loop(items)
             self.builder.emit(loop)
-            with self.builder.into(loop.body):
+            with self.builder.into(loop.body), self.repeating(_copies(loop)):
                 body(Scalar(loop.var))
         else:
             with self.unrolling(items) as values:
@@ -272,8 +281,6 @@ class Interpreter(Evaluator):
         start, stop, step = (cast(bound, dtype) for bound in bounds)
         if step == Const(0, dtype):
             raise CompileError("a range's step cannot be 0")
-        if items.unroll == "all" and isinstance(trips := (stop - start) // step, Const) and trips.value > MAX_UNROLL:
-            raise CompileError(f"cannot unroll {trips.value} times: the limit is {MAX_UNROLL}; give `unroll` a factor")
         self.builder.check(apply(op.NE, step, 0), "a range's step cannot be 0")
         low = start.bounds[0] if step.bounds[0] >= 0 else min(start.bounds[0], stop.bounds[0] + 1)
         high = start.bounds[1] if step.bounds[1] <= 0 else stop.bounds[1] - 1
@@ -309,12 +316,15 @@ class Interpreter(Evaluator):
 
     def leave_function(self, value: Any) -> None:
         b = self.builder
+        if self.caller is None and value is not None:
+            raise CompileError("a kernel returns nothing: store the result to a global view")
         if len(self.frame.scopes) > 1:
-            if self.caller is not None or value is not None:
+            if self.caller is not None:
                 raise CompileError(
-                    "an inlined function cannot return from inside a run-time block: assign the result, and return it at the end"
+                    "an inlined function cannot return from inside a run-time block: "
+                    "assign the result, and return it at the end"
                 )
             if not b.group.is_whole(b.target.warp_size):
-                raise CompileError("only whole warps can `return`")
+                raise CompileError(f"only whole warps can `return`, not {b.group}: put the rest under an `if`")
             b.emit(core.Return())
         raise Leave(ast.Return, value)

@@ -8,9 +8,9 @@ from warploom.dtypes import DataType, boolean
 from warploom.errors import CompileError
 from warploom.ir import tiles
 from warploom.isa.mma import sum_type
-from warploom.lang.context import constant_int, emit, one_of
+from warploom.lang.context import constant_int, emit, expect, one_of
 from warploom.lang.values import RegisterTensor, to_expr
-from warploom.lang.views import SharedTensor, expect
+from warploom.lang.views import SharedTensor
 
 POLICIES = ("square", "row", "column")
 

@@ -20,7 +20,7 @@ _CORE = ("warploom.lang", "warploom.layout", "warploom.ir", "warploom.dtypes", "
 @lru_cache(maxsize=64)
 def _definitions(source: str) -> dict[tuple[str, int], ast.FunctionDef]:
     found = (node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.FunctionDef))
-    return {(node.name, min(part.lineno for part in (node, *node.decorator_list))): node for node in found}
+    return {(node.name, (node.decorator_list or [node])[0].lineno): node for node in found}
 
 
 def definition(function: Any) -> ast.FunctionDef | None:

@@ -60,7 +60,7 @@ def parameter_types(function: Any) -> dict[str, Any]:
 
 
 def trace(function: Any, instance: Any, known: Sequence[Any], target: Target) -> Kernel:
-    """`known` has each constant's value, each pointer's alignment in bytes, each tuple's length, and None for a scalar."""
+    """`known` has a constant's value, a pointer's alignment in bytes, a tuple's length, and None for a scalar."""
     heading = _heading(function)
     kernel = Kernel(type(instance).__name__, target)
     arguments: list[Any] = []
@@ -80,15 +80,13 @@ def trace(function: Any, instance: Any, known: Sequence[Any], target: Target) ->
     builder = Builder(kernel)
     token = TRACING.set(builder)
     try:
-        interpreter = Interpreter(builder)
+        interpreter = Interpreter(builder, copy.copy(instance))
         body = interpreter.inlinable(function)
         assert body is not None
-        by_name = dict(zip(body.signature.parameters, [copy.copy(instance), *arguments], strict=True))
-        returned = interpreter.inline(body, by_name, None)
+        by_name = dict(zip(body.signature.parameters, [interpreter.script, *arguments], strict=True))
+        interpreter.inline(body, by_name, None)
     finally:
         TRACING.reset(token)
-    if returned is not None:
-        raise CompileError("a kernel returns nothing: store the result to a global view", heading)
     if not kernel.grid or not kernel.warps:
         raise CompileError("a kernel must set `self.attrs.blocks` and `self.attrs.warps`", heading)
     return kernel

@@ -17,10 +17,12 @@ from warploom.ir.core import If
 from warploom.ir.expr import MAX_DEPTH, Const, Expr, Var, apply, as_expr, cast, const
 from warploom.ir.operators import Operator
 from warploom.ir.tiles import Tile
-from warploom.lang.context import axis_of, builder, constant_int, data_type, emit
+from warploom.lang.context import axis_of, builder, constant_int, data_type, emit, last_two_swapped
+from warploom.lang.mistakes import refusal
 
 MAX_TILE_ELEMENTS = 1 << 18  # the bytes in a multiprocessor's registers
 MAX_PRIVATE_ARRAY = 256
+MAX_EXPONENT = 64  # a power is multiplied out
 _BITWISE = (op.AND, op.OR, op.XOR, op.NOT, op.SHL, op.SHR)
 _REAL = (op.DIV, op.EXP, op.EXP2, op.LOG, op.SQRT, op.RECIPROCAL, op.FMA)
 
@@ -89,7 +91,7 @@ class Value:
         return other // self, other % self
 
     def __pow__(self, power: Any) -> Any:
-        return math.prod([self] * constant_int(power, "an exponent"))
+        return math.prod([self] * constant_int(power, "an exponent", 0, MAX_EXPONENT))
 
     def __bool__(self) -> bool:
         raise CompileError(f"{self!r} is not known when compiling, but a constant is needed here")
@@ -134,7 +136,7 @@ class RegisterTensor(Value):
     def assign(self, value: Any) -> None:
         """Overwrites the tile with a value that broadcasts to it."""
         if _broadcast(self, value) != self.shape:
-            raise CompileError(f"cannot assign {value!r} to {self!r}")
+            raise CompileError(f"cannot assign {value!r} to {self!r}: it must broadcast to that shape")
         emit(tiles.Compute, self.expr, coerce(value, self.dtype))
 
     def copy(self) -> RegisterTensor:
@@ -152,16 +154,15 @@ class RegisterTensor(Value):
 
     def transpose(self) -> RegisterTensor:
         """Swaps the last two axes."""
-        rank = len(self.shape)
-        return self.permute(*range(rank - 2), rank - 1, rank - 2)
+        return self.permute(*last_two_swapped(len(self.shape)))
 
     def reshape(self, *shape: int) -> RegisterTensor:
         """The same elements in row-major order. One size may be -1, for what is left."""
         given = math.prod(constant_int(size, "a tile's size", 1) for size in shape if size != -1)
-        shape = tuple(math.prod(self.shape) // given if size == -1 else size for size in shape)
-        if math.prod(shape) != math.prod(self.shape):
-            raise CompileError(f"cannot reshape {self!r} to {list(shape)}")
-        return self.copy() if shape == self.shape else self._reshaped(shape)
+        sizes = tuple(math.prod(self.shape) // given if size == -1 else size for size in shape)
+        if math.prod(sizes) != math.prod(self.shape):
+            raise CompileError(f"cannot reshape {self!r} to {list(shape)}: the number of elements must not change")
+        return self.copy() if sizes == self.shape else self._reshaped(sizes)
 
     def _reshaped(self, shape: tuple[int, ...]) -> RegisterTensor:
         return self if shape == self.shape else self._derive(tiles.Reshape, shape)
@@ -183,7 +184,7 @@ class RegisterTensor(Value):
 
     def item(self) -> Scalar:
         if math.prod(self.shape) != 1:
-            raise CompileError(f"expected one element, but this is {self!r}")
+            raise CompileError(f"expected one element, but this is {self!r}: index it or reduce it")
         var = Var(self.expr.name or "item", self.dtype)
         emit(tiles.Item, var, self.expr)
         return Scalar(var)
@@ -215,7 +216,8 @@ class RegisterTensor(Value):
 
     def _select(self, key: Any) -> tuple[list[Expr], tuple[int, ...], tuple[int, ...]]:
         """The offsets and sizes of the box that an index names, and its shape without the indexed axes."""
-        offsets, box, shape = [], [], []
+        offsets, shape = [], []
+        box: list[int] = []
         for item in expand_key(key, len(self.shape)):
             if item is None:
                 shape.append(1)
@@ -270,7 +272,8 @@ def resolve_index(item: Any, extent: int) -> tuple[Expr, int | None]:
         start, size = index_expr(item + extent if isinstance(item, int) and item < 0 else item), None
     inside = (start >= 0) & (start < extent - (size or 1) + 1)
     if isinstance(inside, Const) and not inside.value:
-        raise CompileError(f"index {item} is outside an axis of size {extent}")
+        what = f"index {item}" if size is None else f"a slice of {size} from {item.start or 0}"
+        raise CompileError(f"{what} is outside an axis of size {extent}")
     builder().check(inside, f"index {{}} is outside an axis of size {extent}", start + (size or 1) - 1)
     return start, size
 
@@ -290,7 +293,7 @@ def _number(value: Any) -> Any:
     if isinstance(value, np.generic):
         return value.item()
     if not isinstance(value, Value | int | float):
-        raise CompileError(f"expected a number or a register tile, not {value!r}")
+        raise refusal("expected a number or a register tile", value)
     return value
 
 
@@ -310,7 +313,9 @@ def common_type(*values: Any) -> DataType:
                 w for w in (t.int32, t.int64, t.uint64) if w.bits > dtype.bits and w.limits[0] <= value <= w.limits[1]
             ]
             if not wider:
-                raise CompileError(f"{value} does not fit {dtype}")
+                raise CompileError(
+                    f"{value} does not fit {'64 bits' if dtype is t.boolean else dtype}: write it as a float"
+                )
             dtype = wider[0]
     return dtype
 
@@ -365,6 +370,11 @@ def operate(operator: Operator, *values: Any) -> Any:
     elif dtype is t.boolean and operator not in (op.AND, op.OR, op.XOR, op.NOT, op.EQ, op.NE):
         dtype = t.int32
     operands = [to_expr(value, dtype) for value in values]
+    if isinstance(last := values[-1], int) and not dtype.is_float:
+        if operator in (op.FLOOR_DIV, op.MOD) and last == 0:
+            raise CompileError("this divides by a constant 0: guard it with an `if`")
+        if operator in (op.SHL, op.SHR) and not 0 <= last < max(32, dtype.bits):
+            raise CompileError(f"cannot shift {dtype} by {last} bits: widen it first, with `.to(wl.int64)`")
     if operator in (op.ROUND, op.FLOOR) and not dtype.is_float:
         return +values[0]
     return elementwise(lambda *_: apply(operator, *operands), *values)

@@ -13,7 +13,7 @@ from warploom.ir import tiles
 from warploom.ir.expr import Const, Expr, Var, as_expr, cast
 from warploom.ir.memory import GlobalMemory, SharedMemory, Window
 from warploom.isa.tma import MAX_RANK
-from warploom.lang.context import axis_of, emit
+from warploom.lang.context import axis_of, emit, expect, last_two_swapped, listed
 from warploom.lang.values import RegisterTensor, Scalar, expand_key, index_expr, resolve_index
 from warploom.layout.shared import SharedLayout
 
@@ -42,7 +42,7 @@ def load(window: Window) -> RegisterTensor:
 
 def _spanned(rank: int, shape: Sequence[int], offsets: Sequence[Any], dims: Sequence[int] | None) -> list[int]:
     """The axes of a view that a tile runs along: by default the last ones."""
-    if len(offsets) != rank:
+    if len(listed(offsets, "`offsets`")) != rank:
         raise CompileError(f"the view has {rank} axes, so it needs {rank} offsets, not {len(offsets)}")
     axes = list(range(rank - len(shape), rank)) if dims is None else [axis_of(dim, rank) for dim in dims]
     if len(shape) > rank or len(set(axes)) != len(shape):
@@ -54,12 +54,6 @@ def spanned_key(rank: int, offsets: Sequence[Any], shape: Sequence[int], dims: S
     """The index that takes a tile of this shape at `offsets`."""
     sizes = dict(zip(_spanned(rank, shape, offsets, dims), shape, strict=True))
     return tuple(slice(at, at + sizes[dim]) if dim in sizes else at for dim, at in enumerate(offsets))
-
-
-def _swap_last(items: tuple[int, ...]) -> tuple[int, ...]:
-    if len(items) < 2:
-        raise CompileError("transposing needs two axes")
-    return (*items[:-2], items[-1], items[-2])
 
 
 @dataclass(frozen=True, repr=False)
@@ -112,7 +106,7 @@ class GlobalTensor:
         return GlobalTensor(self.memory, tuple(origin), tuple(axes))
 
     def transpose(self) -> GlobalTensor:
-        return replace(self, axes=_swap_last(self.axes))
+        return replace(self, axes=tuple(self.axes[dim] for dim in last_two_swapped(len(self.axes))))
 
     def window(self, offsets: Sequence[Any], shape: Sequence[int], dims: Sequence[int] | None = None) -> Window:
         spanned = _spanned(len(self.axes), shape, offsets, dims)
@@ -170,7 +164,7 @@ class SharedTensor:
         return SharedTensor(replace(self.whole.part(starts, [size for size in sizes if size is not None]), axes=axes))
 
     def transpose(self) -> SharedTensor:
-        return self.permute(*_swap_last(tuple(range(len(self.shape)))))
+        return self.permute(*last_two_swapped(len(self.shape)))
 
     def permute(self, *order: int) -> SharedTensor:
         if sorted(order) != list(range(len(self.shape))):
@@ -192,15 +186,10 @@ class SharedTensor:
         if (expect(layout, SharedLayout, "layout").shape, layout.element_bytes) != (self.shape, self.dtype.nbytes):
             raise CompileError(f"the layout is not that of {self!r}: build it from the same type and shape")
         if under is not None and layout.nbytes > under.layout.nbytes:
-            raise CompileError(f"{layout.nbytes} bytes cannot lie over a tile of {under.layout.nbytes}: alias a larger one")
+            raise CompileError(
+                f"{layout.nbytes} bytes cannot lie over a tile of {under.layout.nbytes}: alias a larger one"
+            )
         memory.layout, memory.base.divisor, memory.pinned = layout, layout.alignment, True
-
-
-def expect(value: Any, kind: type[Any] | tuple[type[Any], ...], name: str) -> Any:
-    if not isinstance(value, kind):
-        wanted = " or ".join(one.__name__ for one in (kind if isinstance(kind, tuple) else (kind,)))
-        raise CompileError(f"`{name}` must be a {wanted}, not {value!r}")
-    return value
 
 
 def same_type(source: Any, target: Any) -> None:

@@ -82,7 +82,8 @@ def target_of(device: torch.device) -> Target:
     simulation = SIMULATION.get()
     if device.type != "cpu" or simulation is None:
         raise ArgumentError(
-            f"the tensors are on {device}: move them to a GPU, or give CPU tensors to a call inside `with wl.simulate():`"
+            f"the tensors are on {device}: move them to a GPU, "
+            "or give CPU tensors to a call inside `with wl.simulate():`"
         )
     return simulation.target
 
@@ -90,7 +91,9 @@ def target_of(device: torch.device) -> Target:
 def as_buffer(name: str, tensor: torch.Tensor) -> Buffer:
     size, axes = tensor.element_size(), list(zip(tensor.shape, tensor.stride(), strict=True))
     nbytes = size * (1 + sum((length - 1) * stride for length, stride in axes)) if math.prod(tensor.shape) else 0
-    data = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage(), tensor.storage_offset() * size, (nbytes,))
+    data = torch.empty(0, dtype=torch.uint8).set_(
+        tensor.untyped_storage(), tensor.storage_offset() * size, (nbytes,), (1,)
+    )
     owned = None
     if tensor.numel() * size < nbytes:
         owned = np.zeros(nbytes, np.uint8)

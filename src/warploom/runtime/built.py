@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
+from typing import TypeVar
 
 from rich.console import Console
+from rich.markup import escape
 from rich.progress import track
 
 from warploom.codegen.binary import Binary
@@ -15,6 +17,8 @@ from warploom.codegen.printer import Source, print_kernel
 from warploom.errors import CompileError
 from warploom.ir.kernel import Kernel
 from warploom.runtime.cache import build_cached
+
+T = TypeVar("T")
 
 
 class BuiltKernel:
@@ -70,9 +74,11 @@ def build_all(kernels: Sequence[BuiltKernel]) -> list[CompileError | None]:
             return error
         return None
 
-    console = Console(stderr=True)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        results = pool.map(attempt, kernels)
-        return list(
-            track(results, "Compiling", len(kernels), console=console, transient=True, disable=not console.is_terminal)
-        )
+        return list(with_progress(pool.map(attempt, kernels), "Compiling", len(kernels)))
+
+
+def with_progress(items: Iterable[T], label: str, count: int) -> Iterable[T]:
+    """Shows a bar on a terminal, and nothing in a log."""
+    console = Console(stderr=True)
+    return track(items, escape(label), count, console=console, transient=True, disable=not console.is_terminal)

@@ -17,7 +17,6 @@ from warploom.runtime.built import BuiltKernel
 from warploom.runtime.call import Call
 from warploom.runtime.candidate import Candidate, run
 from warploom.runtime.modes import INTERCEPTOR
-from warploom.runtime.modes import precompile as precompile
 from warploom.runtime.tuner import Tuner, first_that_compiles
 from warploom.targets import Target, find_target
 

@@ -6,16 +6,16 @@ import hashlib
 import statistics
 import warnings
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import torch
-from rich.console import Console
-from rich.progress import track
 
-from warploom.errors import CompileError
+from warploom.compiler.launch import plan_launch
+from warploom.errors import ArgumentError, CompileError, Error
 from warploom.runtime import cache, modes
 from warploom.runtime.arguments import Arguments
-from warploom.runtime.built import BuiltKernel, build_all
+from warploom.runtime.built import BuiltKernel, build_all, with_progress
 from warploom.runtime.candidate import Candidate, run
 from warploom.targets import Target
 
@@ -48,10 +48,13 @@ class Tuner:
             return first_that_compiles(self.candidates, arguments.known, target)
         key = (target, arguments.known, tuple(bucket(n) for n in arguments.scalars if isinstance(n, int)))
         if key not in self.winners:
-            stored = repr((self.name, [c.choices for c in self.candidates], torch.cuda.get_device_name(device), key))
+            # The default's source tells apart instances whose untuned parameters differ.
+            default = first_that_compiles(self.candidates, arguments.known, target)
+            choices = [candidate.choices for candidate in self.candidates]
+            stored = repr((self.name, choices, _digest(default), torch.cuda.get_device_name(device), key))
             winner = self._recall(stored, arguments, target)
             if winner is None and torch.cuda.is_current_stream_capturing():  # timing would break the capture
-                return first_that_compiles(self.candidates, arguments.known, target)
+                return default
             self.winners[key] = winner or self._tune(stored, arguments, device, target)
         return self.winners[key]
 
@@ -66,32 +69,37 @@ class Tuner:
             return None
         return built if _digest(built) == stored["source"] else None
 
-    def _tune(self, key: str, arguments: Arguments, device: torch.device, target: Target) -> BuiltKernel:
-        lowered: dict[BuiltKernel, Candidate] = {}
-        dropped: dict[Candidate, CompileError] = {}
-        for candidate in self.candidates:
+    def _usable(self, arguments: Arguments, target: Target) -> dict[BuiltKernel, Candidate]:
+        """Builds every candidate, and reports those that do not compile or whose assumptions these arguments break."""
+        usable: dict[BuiltKernel, Candidate] = {}
+        dropped: dict[Candidate, Error] = {}
+        for candidate in with_progress(self.candidates, f"Lowering {self.name}", len(self.candidates)):
             try:
-                lowered[candidate.lower(arguments.known, target)] = candidate
-            except CompileError as error:
+                built = candidate.lower(arguments.known, target)
+                plan_launch(built.kernel, arguments.scalars)
+                usable[built] = candidate
+            except (CompileError, ArgumentError) as error:
                 dropped[candidate] = error
-        for built, failure in zip(list(lowered), build_all(list(lowered)), strict=True):
+        for built, failure in zip(list(usable), build_all(list(usable)), strict=True):
             if failure is not None:
-                dropped[lowered.pop(built)] = failure
-        if not lowered:
+                dropped[usable.pop(built)] = failure
+        if not usable:
             raise next(iter(dropped.values()))
         if dropped:
-            report = "".join(f"\n  {candidate.choices}: {error.message}" for candidate, error in dropped.items())
-            warnings.warn(
-                f"{self.name}: {len(dropped)} of {len(self.candidates)} candidates do not compile:{report}",
-                stacklevel=4,
-            )
+            report = "".join(f"\n{candidate.choices}: {error}" for candidate, error in dropped.items())
+            count = f"{len(dropped)} of {len(self.candidates)}"
+            warnings.warn(f"{self.name}: {count} candidates are dropped:{report}", stacklevel=5)
+        return usable
 
-        console = Console(stderr=True)
-        trials = track(lowered, f"Tuning {self.name}", console=console, transient=True, disable=not console.is_terminal)
+    def _tune(self, key: str, arguments: Arguments, device: torch.device, target: Target) -> BuiltKernel:
+        usable = self._usable(arguments, target)
         with torch.cuda.device(device), modes.setting(modes.RECORDING, None):
-            times = {built: _seconds(built, arguments, device) for built in trials}
+            times = {
+                built: _seconds(built, arguments._replace(tensors=clones(arguments.tensors)), device)
+                for built in with_progress(usable, f"Timing {self.name}", len(usable))
+            }
         winner = min(times, key=times.__getitem__)
-        cache.remember(key, {"candidate": self.candidates.index(lowered[winner]), "source": _digest(winner)})
+        cache.remember(key, {"candidate": self.candidates.index(usable[winner]), "source": _digest(winner)})
         return winner
 
 
@@ -111,8 +119,7 @@ def clones(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     }
 
 
-def _seconds(built: BuiltKernel, arguments: Arguments, device: torch.device) -> float:
-    trial = arguments._replace(tensors=clones(arguments.tensors))
+def _seconds(built: BuiltKernel, trial: Arguments, device: torch.device) -> float:
     run(built, trial, device)
     event: Callable[..., Any] = torch.cuda.Event
     events = [event(enable_timing=True) for _ in range(TIMED_RUNS + 1)]
@@ -122,4 +129,4 @@ def _seconds(built: BuiltKernel, arguments: Arguments, device: torch.device) -> 
         run(built, trial, device)
         end.record()
     events[-1].synchronize()
-    return statistics.median(start.elapsed_time(end) for start, end in zip(events, events[1:], strict=False)) / 1e3
+    return statistics.median(start.elapsed_time(end) for start, end in pairwise(events)) / 1e3

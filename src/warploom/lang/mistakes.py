@@ -1,0 +1,76 @@
+"""Says what to do about the errors that Python itself raises while a kernel is traced."""
+
+from __future__ import annotations
+
+import difflib
+import inspect
+from typing import Any
+
+from warploom.errors import CompileError, Error
+
+# By the name of a class, which is all that Python's messages give.
+_USES = {
+    "Pointer": "a pointer has no shape, so describe its memory with `self.global_view`",
+    "GlobalTensor": "a view's data moves by `self.load_global` and `self.store_global`, or `.item()` for one element",
+    "SharedTensor": "a shared tile's data moves by `self.load_shared` and `self.store_shared`",
+    "Accumulator": "`.read()` gives an accumulator's sum as a register tile",
+    "RegisterTensor": "a register tile takes Python's arithmetic, and builtins such as `self.exp` and `self.dot`",
+    "Scalar": "a run-time scalar is one number, which Python's arithmetic and `range` take",
+    "Range": "a run-time range takes a start, a stop and a step, and only a `for` statement can walk it",
+    "Barriers": "index it to get one barrier",
+    "DataType": "convert a value with `.to(dtype)` or `self.cast`",
+}
+_ELSEWHERE = {
+    "threadIdx": "a kernel describes a block, so use tiles, `self.arange` and thread groups",
+    "T": "use `.transpose()`",
+    "astype": "use `.to(dtype)`",
+}
+
+
+def refusal(wanted: str, value: Any) -> CompileError:
+    """For a value of the wrong kind."""
+    use = _USES.get(type(value).__name__)
+    return CompileError(f"{wanted}, not {value!r}" + f": {use}" * bool(use))
+
+
+def check_call(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """After a builtin has raised a TypeError: if the arguments were the cause, shows what it takes."""
+    if not (inspect.isfunction(function) or inspect.ismethod(function)):
+        return
+    signature = inspect.signature(function)
+    bind(function.__name__, signature, args, kwargs)
+
+
+def bind(name: str, signature: inspect.Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    try:
+        bound = signature.bind(*args, **kwargs)
+    except TypeError as error:
+        plain = [p.replace(annotation=p.empty) for p in signature.parameters.values() if p.name != "self"]
+        raise CompileError(f"{error}: the call is `{name}{inspect.Signature(plain)}`") from None
+    bound.apply_defaults()
+    return dict(bound.arguments)
+
+
+def explained(error: Exception, builtins: Any) -> str:
+    """`builtins` is the kernel's `self`."""
+    if isinstance(error, Error):
+        return str(error)
+    if isinstance(error, AttributeError) and error.name and error.obj is not None:
+        return _missing(error.obj, error.name, builtins)
+    text = f"{type(error).__name__}: {error}"
+    use = next((use for kind, use in _USES.items() if isinstance(error, TypeError) and kind in text), None)
+    return text + f"; {use}" * bool(use)
+
+
+def _missing(owner: Any, name: str, builtins: Any) -> str:
+    kind = type(owner).__name__
+    near = difflib.get_close_matches(name, [known for known in dir(owner) if not known.startswith("_")], 1, 0.7)
+    if name in _ELSEWHERE:
+        remedy = _ELSEWHERE[name]
+    elif kind == "RegisterTensor" and hasattr(type(builtins), name):
+        remedy = f"use `self.{name}(tile)`"
+    elif near:
+        remedy = f"did you mean `{near[0]}`?"
+    else:
+        remedy = _USES.get(kind, "set it in `__init__`" if owner is builtins else "check its spelling and its kind")
+    return f"{repr(owner) if kind in _USES else f'`{kind}`'} has no `{name}`: {remedy}"
