@@ -8,7 +8,7 @@ import warploom as wl
 from warploom.compiler.banks import bank_conflicts
 from warploom.kernels.dense_common import Operands
 from warploom.ops.blackwell import blackwell_product, ranked, tilings
-from warploom.ops.hopper import describe
+from warploom.ops.persistent import describe
 
 # Keywords of `problem`. Each asks something else of the kernel's descriptors or of its way out.
 FORMS = {
@@ -50,14 +50,14 @@ def test_the_tilings_are_shared_out_among_the_forms(form):
 
 def test_a_pair_of_blocks_goes_round_both_rings():
     arguments, expected = problem(m=520, n=136, k=136)
-    check(arguments, expected, next(t for t in tilings(describe(*arguments)) if t.cluster_x == 2))
+    check(arguments, expected, next(t for t in tilings(describe(*arguments)) if t.peers == 2))
 
 
 def test_few_rows_take_the_narrow_side_and_many_take_the_largest_tile():
     operands = Operands(wl.bfloat16, wl.bfloat16)
     decode, square = (ranked(operands, 1, m, 4096, 8192, 148)[0] for m in (3, 8192))
     assert (decode.swap, decode.tile_y, decode.split_k) == (True, 16, 4)
-    assert (square.tile_y, square.cluster_x) == (256, 2)
+    assert (square.tile_y, square.peers) == (256, 2)
 
 
 def test_k_is_never_divided_into_empty_parts():

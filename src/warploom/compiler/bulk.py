@@ -30,7 +30,13 @@ def _box(tile: Window, layout: SharedLayout) -> list[int]:
         if layout.strides[tile.axes[d]] != dense and tile.shape[d] > 1:
             break
         whole = layout.strip if layout.swizzle and tile.axes[d] == last else tile.shape[d]
-        box[d] = next(size for size in range(min(whole, tma.MAX_BOX), 0, -1) if whole % size == 0)
+        sizes = [size for size in range(min(whole, tma.MAX_BOX), 0, -1) if whole % size == 0]
+        box[d] = next((size for size in sizes if size == whole or dense * size % tma.ALIGNMENT == 0), 0)
+        if not box[d]:
+            raise CompileError(
+                f"TMA moves at most {tma.MAX_BOX} elements along an axis, in pieces that start on {tma.ALIGNMENT} "
+                f"bytes, and a side of {whole} cannot be cut so: choose a rounder size"
+            )
         dense *= box[d]
     if box[-1] * layout.element_bytes % 16:
         raise CompileError(f"TMA needs rows of a multiple of 16 bytes, and these have {box[-1] * layout.element_bytes}")

@@ -20,6 +20,7 @@ from warploom.isa.machine import Address, Blocked, Instruction, Machine, Writer
 from warploom.layout.shared import apply_swizzle
 
 MAX_RANK, MAX_BOX = 5, 256
+ALIGNMENT = 128  # of a box in shared memory
 
 
 def receivers(warp: Machine, multicast: Expr | None) -> list[int]:
@@ -61,7 +62,7 @@ class BoxCopy(BoxInstruction):
     def pieces(self, warp: Machine, box: TensorMap) -> np.ndarray:
         """The shared addresses of the box's 16-byte pieces."""
         start = warp.uniform(self.shared)
-        if start % 128:
+        if start % ALIGNMENT:
             raise warp.fault(MemoryAccessError, f"TMA needs a shared tile that starts on 128 bytes, not at {start}")
         return apply_swizzle(start + np.arange(0, math.prod(box.box) * box.element_bytes, 16), box.swizzle)
 

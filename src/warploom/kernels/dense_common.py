@@ -53,7 +53,7 @@ class PersistentGemm(Script):
         self.out = self.global_view(out_ptr, dtype=types.out_dtype, shape=[batches, m, n], strides=out_strides)
         bias = self.global_view(bias_ptr, dtype=types.bias, shape=[n]) if types.bias else None
         self.epilogue = Epilogue(types.out_dtype, bias, types.activation)
-        self.ring = Ring(t.stages, self.reading_warps, t.cluster_x * t.cluster_y)
+        self.ring = Ring(t.stages, self.reading_warps, t.peers)
         self.feed, self.prefetch_steps = Feed(t, self.ring, a, b, batches, clusters, band), prefetch_steps
         self.run()
 

@@ -53,7 +53,7 @@ class HopperFp8Gemm(Script):
         self.epilogue = Epilogue(types.out_dtype, bias, types.activation)
 
         copiers = 1 if types.x_scale_aligned else self.target.warp_size
-        self.ring = Ring(t.stages, 4 * t.consumers, t.cluster_x * t.cluster_y, copiers)
+        self.ring = Ring(t.stages, 4 * t.consumers, t.peers, copiers)
         self.feed, self.prefetch_steps = Feed(t, self.ring, x, w, 1, clusters, band), prefetch_steps
         if types.x_scale_aligned:
             self.x_scales = self.ring.table(float32, [self.blocks, self.tile_m])
@@ -102,51 +102,42 @@ class HopperFp8Gemm(Script):
         run = t.tile_y if t.swap else math.gcd(t.tile_y, BLOCK)  # columns that share w's scale wherever a tile lies
         self.shape = [SLAB, t.tile_y // run, run]
         totals = [self.register_tensor(dtype=float32, shape=self.shape, init=0) for _ in self.static_range(t.slabs)]
-        products = [self.accumulator([SLAB, t.tile_y]) for _ in self.static_range(t.in_flight)]
+        # With several blocks in a stage, one is multiplied while the one before it is promoted.
+        products = [self.accumulator([SLAB, t.tile_y]) for _ in self.static_range(min(self.blocks, 2))]
+        ahead = len(products) - 1
         rows = [(consumer * t.slabs + slab) * SLAB for slab in self.static_range(t.slabs)]
         parts = [(block, slab) for block in self.static_range(self.blocks) for slab in self.static_range(t.slabs)]
-        cursor = ring.cursor()
 
         def start(part: int, stage: Any) -> None:
             block, slab = parts[part]
             along_k = slice(block * BLOCK, (block + 1) * BLOCK)
             x, y = feed.x_tiles[stage, rows[slab] : rows[slab] + SLAB, along_k], feed.y_tiles[stage, :, along_k]
-            self.gemm(x, y.transpose(), products[part % t.in_flight], accumulate=False)
+            self.gemm(x, y.transpose(), products[part % len(products)], accumulate=False)
 
-        def finish(stage: Any, column: Any, more: Any) -> Any:
-            """Multiplies a stage whose first product has started. With `more`, returns the next, which is full."""
-            upcoming = stage
-            for part, (block, slab) in enumerate(parts):
-                last = part + 1 == len(parts)
-                if t.in_flight > 1 and not last:
-                    start(part + 1, stage)
-                factors = self.factors(stage, block, rows[slab], column)
-                if last and more:
-                    upcoming = ring.take(cursor)
-                self.gemm_wait(0 if last else t.in_flight - 1)
-                if last:
-                    ring.release(stage)
-                product = products[part % t.in_flight].read().reshape(*self.shape)
-                self.fma(product, factors, totals[slab], out=totals[slab])
-                if t.in_flight == 1 and not last:
-                    start(part + 1, stage)
-            return upcoming
-
+        cursor = ring.cursor()
         for job in feed.jobs:
-            if t.rotate:
-                stage = ring.take(cursor)
-                start(0, stage)
-                _, x, y = feed.place(job)
-                for _ in self.range(feed.first_step + 1, feed.end_step, unroll=1):
-                    stage = finish(stage, t.oriented(x, y)[1], True)
-                    start(0, stage)
-                finish(stage, t.oriented(x, y)[1], False)
-            else:
-                _, x, y = feed.place(job)
-                stage = ring.take(cursor)
-                for step in self.range(feed.first_step, feed.end_step, unroll=1):
-                    start(0, stage)
-                    stage = finish(stage, t.oriented(x, y)[1], step + 1 < feed.end_step)
+            _, x, y = feed.place(job)
+            _, column = t.oriented(x, y)
+            stage = ring.take(cursor)
+            factors = self.factors(stage, 0, rows[0], column)
+            for step in self.range(feed.first_step, feed.end_step, unroll=1):
+                for part in self.static_range(ahead):
+                    start(part, stage)
+                for part, (_, slab) in enumerate(parts):
+                    last, current = part + 1 == len(parts), stage
+                    if part + ahead < len(parts):
+                        start(part + ahead, stage)
+                    # The wait for the next product's stage, and the reading of its scales, hide under this product.
+                    if last and step + 1 < feed.end_step:
+                        stage = ring.take(cursor)
+                    next_block, next_slab = parts[(part + 1) % len(parts)]
+                    upcoming = self.factors(stage, next_block, rows[next_slab], column)
+                    self.gemm_wait(0 if last else ahead)
+                    if last:
+                        ring.release(current)
+                    product = products[part % len(products)].read().reshape(*self.shape)
+                    self.fma(product, factors, totals[slab], out=totals[slab])
+                    factors = upcoming
             for total, row in zip(totals, rows, strict=True):
                 results.put(total.reshape(SLAB, t.tile_y), 0, x + row, y)
                 total.assign(0)

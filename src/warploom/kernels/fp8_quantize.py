@@ -17,7 +17,7 @@ RUN = 16  # values in each thread, which leave in one store
 
 
 class QuantizeActivations(Script):
-    """`x[M, K] ~ codes[M, K] * scales[K / 128, M]`. Rows of `codes` are `padded_k` long, and end in zeros."""
+    """`x[M, K] ~ codes[M, K] * scales[K / 128, M]`. Rows of both are padded to 16 bytes, `codes` with zeros."""
 
     strict = True
 
@@ -35,7 +35,7 @@ class QuantizeActivations(Script):
         self.attrs.warps = WARPS
         x = matrix(self, x_ptr, self.dtype, [m, k], [x_m, x_k], self.aligned)
         codes = matrix(self, codes_ptr, float8_e4m3fn, [m, padded_k], [padded_k, 1], aligned=True)
-        scales = self.global_view(scales_ptr, shape=[blocks, m])
+        scales = self.global_view(scales_ptr, shape=[blocks, m], strides=[cdiv(m, 4) * 4, 1])
         band, block = divmod(self.blockIdx.x, blocks)
 
         self.allow_next_kernel()  # the product that follows can already fetch its weights

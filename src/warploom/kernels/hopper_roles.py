@@ -16,8 +16,7 @@ REGISTERS = {2: (40, 232), 3: (32, 160)}  # of the producer's warpgroup and of e
 
 
 def run_roles(kernel: Builtins, t: Tiling, produce: Callable[[], None], consume: Callable[[Any], None]) -> None:
-    """Registers move between whole warpgroups, so with several consumers the producer brings three idle warps."""
-    lend = t.consumers in REGISTERS
+    lend = producer_warps(t) == 4
     with kernel.warp_group(4 * t.consumers, producer_warps(t)):
         if lend:
             kernel.set_registers(REGISTERS[t.consumers][0])
@@ -31,7 +30,8 @@ def run_roles(kernel: Builtins, t: Tiling, produce: Callable[[], None], consume:
 
 
 def producer_warps(t: Tiling) -> int:
-    return 4 if t.consumers in REGISTERS else 1
+    """Wide sums need the producer's registers. Those move between whole warpgroups, so it brings three idle warps."""
+    return 4 if t.consumers in REGISTERS and t.slabs * t.tile_y > 64 else 1
 
 
 class Results(Class):

@@ -29,10 +29,8 @@ class Tiling:
     stages: int
     slices: int = 1  # warps along K, each with 128 of a stage
     splits: int = 1  # blocks of a cluster along K
-    peers: int = 1  # blocks of a cluster along N, which share x
     blocks_per_sm: int = 1
     staged: bool = False  # results leave through shared memory
-    evict: bool = True
 
     @property
     def rows(self) -> int:
@@ -82,7 +80,7 @@ class Int4Kernel(Script):
             self.assume(n % (16 // types.out_dtype.nbytes) == 0)
             self.assume(out_row_stride % (16 // types.out_dtype.nbytes) == 0)
         self.m, self.n, self.k, self.prefetch_stages = m, n, k, prefetch_stages
-        self.clusters, self.row_blocks = clusters, cdiv(n, self.tiling.rows * self.tiling.peers)
+        self.clusters, self.row_blocks = clusters, cdiv(n, self.tiling.rows)
         self.x_ptr, self.x_stride = x_ptr, x_stride
 
         groups, tiles = cdiv(k, TILE_K), cdiv(n, TILE_N)
@@ -113,7 +111,7 @@ class Stages(Class):
         shape, strides = [kernel.k // STRIP, kernel.m, STRIP], [STRIP, kernel.x_stride, 1]
         self.strips = self.global_view(kernel.x_ptr, dtype=types.dtype, shape=shape, strides=strides)
 
-        self.ring = Ring(t.stages, t.warps * t.slices, t.peers)
+        self.ring = Ring(t.stages, t.warps * t.slices)
         self.x = self.ring.tiles(types.dtype, [t.slices * TILE_K // STRIP, t.tokens, STRIP])
         self.words = self.ring.table(uint32, [t.slices, t.warps * t.tiles, TILE_WORDS])
         self.scales = self.ring.table(uint32, [t.slices, types.steps, t.rows * types.pair_words])
@@ -135,16 +133,13 @@ class Stages(Class):
                 self.tma.prefetch(src=view, like=tiles[0], offsets=offsets)
 
     def load(self, cursor: Cursor, token: Any, row: Any) -> None:
-        """Fills a stage for each of this block's chunks. Peers each load a share of x for all."""
-        peers, strips = self.kernel.tiling.peers, self.x.shape[1]
-        share, mask = strips // peers, (1 << peers) - 1 if peers > 1 else None
-        mine = self.cluster.blockRank % peers * share
+        """Fills a stage for each of this block's chunks."""
         for chunk in range(self.first, self.end):
             for stage, full in self.ring.fill(cursor):
                 for view, tiles, at in self._weights(chunk, row):
                     self.tma.global_to_shared(src=view, dst=tiles[stage], offsets=at, mbarrier=full, evict=self.evict)
-                x, at = self.x[stage, mine : mine + share], [chunk * strips + mine, token, 0]
-                self.tma.global_to_shared(src=self.strips, dst=x, offsets=at, mbarrier=full, multicast_mask=mask)
+                at = [chunk * self.x.shape[1], token, 0]
+                self.tma.global_to_shared(src=self.strips, dst=self.x[stage], offsets=at, mbarrier=full)
 
     def codes(self, stage: Any, slice_: Any, first_tile: Any, tiles: int) -> Codes:
         types = self.kernel.operands

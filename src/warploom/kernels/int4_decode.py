@@ -30,7 +30,7 @@ class Int4Decode(Int4Kernel):
         if t.blocks_per_sm == 1:
             self.allow_next_kernel()
 
-        self.stages = Stages(self, evict="first" if t.evict else None)
+        self.stages = Stages(self, evict="first")
         token, row = self.blockIdx.y * t.tokens, self.blockIdx.x // t.splits * t.rows
         sources, share = t.slices * t.splits, t.rows // t.splits
         inbox = Inbox(sources, share, width, t.splits) if sources > 1 else None
@@ -63,9 +63,8 @@ class Int4Decode(Int4Kernel):
             stage = stages.ring.take(cursor)
 
             def x(k: int, stage: Any = stage) -> RegisterTensor:
-                """Fewer tokens than an MMA takes are repeated, which is cheaper than having TMA add rows of zeros."""
-                tokens = self.load_shared(stages.piece(stage, slice_, k))
-                return tokens.broadcast_to(width // tokens.shape[0], *tokens.shape).reshape(width, PIECE)
+                """A lone token is repeated, which leaves room for a deeper ring."""
+                return self.load_shared(stages.piece(stage, slice_, k)).broadcast_to(width, PIECE)
 
             for _ in stages.codes(stage, slice_, first_tile, tiles).multiply(x, total):
                 pass

@@ -25,18 +25,17 @@ MOST_TOKENS_TO_STREAM = 64  # with more, other blocks are likely to want the sam
 class Int4Prefill(Int4Kernel):
     def run(self) -> None:
         t = self.tiling
-        cluster = t.splits * t.peers
         self.token_blocks = cdiv(self.m, t.tokens)
         jobs = self.token_blocks * self.row_blocks
-        self.attrs.blocks = self.clusters * cluster
-        self.attrs.cluster_blocks = cluster
+        self.attrs.blocks = self.clusters * t.splits
+        self.attrs.cluster_blocks = t.splits
         self.attrs.min_blocks_per_sm = self.attrs.max_blocks_per_sm = t.blocks_per_sm
         # Large accumulators need the producer's registers, which move only between whole warpgroups.
         lend = t.warps in (8, 12) and t.tiles * (t.tokens // 2 + 36) > {8: 140, 12: 110}[t.warps]
         self.attrs.warps = t.warps + (4 if lend else 1)
 
         self.stages = Stages(self, evict="first" if t.tokens <= MOST_TOKENS_TO_STREAM else None)
-        ring, first_job = self.stages.ring, self.blockIdx.x // cluster
+        ring, first_job = self.stages.ring, self.blockIdx.x // t.splits
         own_jobs = [first_job] if t.splits > 1 else self.range(first_job, jobs, self.clusters)
 
         with self.warp_group(t.warps, self.attrs.warps - t.warps):
@@ -49,7 +48,6 @@ class Int4Prefill(Int4Kernel):
                 for job in own_jobs:
                     self.stages.load(filling, *self.place(job))
                 self.allow_next_kernel()
-                ring.drain(filling)
 
         with self.warp_group(0, t.warps):
             if lend:
@@ -64,7 +62,7 @@ class Int4Prefill(Int4Kernel):
         """The first token and row. Neighbouring jobs take the same weights."""
         t = self.tiling
         row_block, token_block = divmod(job, self.token_blocks)
-        return token_block * t.tokens, (row_block * t.peers + self.cluster.blockRank % t.peers) * t.rows
+        return token_block * t.tokens, row_block * t.rows
 
     def consume(self, jobs: Any, warpgroup: Any) -> None:
         """Each warpgroup stores by itself, so that another can keep the tensor cores busy meanwhile."""

@@ -15,16 +15,14 @@ from warploom.kernels.dense_common import Operands
 from warploom.kernels.persistent import Tiling
 from warploom.lang.values import cdiv
 from warploom.ops.choices import pick
-from warploom.ops.hopper import count_jobs, describe, launch_persistent
+from warploom.ops.persistent import MOST_STAGES, SHARED_BYTES, count_jobs, describe, launch_persistent
 from warploom.targets import Target
 
-SHARED_BYTES = 226 << 10  # what barriers and alignment leave
-MOST_STAGES = 12
 
 _tile = partial(Tiling, consumers=1, slabs=2, depth=64)  # one warpgroup stores the 128 rows of a tcgen05 product
 SHAPES = (
     *(_tile(tile_y=width) for width in (64, 128, 192, 256)),
-    *(_tile(tile_y=width, cluster_x=2) for width in (128, 256)),
+    *(_tile(tile_y=width, peers=2) for width in (128, 256)),
     *(_tile(tile_y=width, swap=True, piece=16) for width in (16, 32, 64, 128)),
     # A block's share of a divided sum goes through the epilogue at once, so registers limit it.
     *(_tile(tile_y=width, swap=True, piece=16, split_k=splits) for width in (16, 32, 64) for splits in (2, 4)),
@@ -49,7 +47,7 @@ def tilings(operands: Operands) -> list[Tiling]:
 
 def cycles(t: Tiling, batches: int, m: int, n: int, k: int, sms: int) -> float:
     waves, area = cdiv(count_jobs(t, batches, m, n), max(sms // t.cluster, 1)), t.tile_x * t.tile_y
-    step = t.depth * max(area / MULTIPLY_ADDS, 2 * (t.tile_x + t.tile_y / t.cluster_x) / LOADED_BYTES)
+    step = t.depth * max(area / MULTIPLY_ADDS, 2 * (t.tile_x + t.tile_y / t.peers) / LOADED_BYTES)
     summing, storing = cdiv(k, t.depth * t.split_k) * step, area / STORED_VALUES
     if t.split_k > 1:
         return waves * (summing + storing + SPLIT_CYCLES)
@@ -70,4 +68,4 @@ def blackwell_product(
     (batches, m, n), k = out.shape, a.shape[2]
     operands = describe(a, b, bias, out, activation)
     t = tiling or pick(ranked(operands, batches, m, n, k, target.sms))
-    launch_persistent(_kernel(t, operands), max(target.sms // t.cluster, 1), a, b, bias, out)
+    launch_persistent(_kernel(t, operands), target.sms, a, b, bias, out)

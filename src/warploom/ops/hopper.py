@@ -1,94 +1,101 @@
-"""Launches the Hopper kernel with the tiling that its cost model prefers."""
+"""The tilings of the dense Hopper kernel that are worth having, and its launch with the likeliest."""
 
 from __future__ import annotations
 
-import math
-from functools import cache, lru_cache
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cache
 
-import torch
+from torch import Tensor
 
-from warploom.kernels.dense_common import Operands, PersistentGemm
+from warploom.kernels.dense_common import Operands
 from warploom.kernels.hopper import HopperGemm
 from warploom.kernels.persistent import Tiling
-from warploom.lang.values import cdiv
-from warploom.ops.choices import SHORTLIST, pick
-from warploom.ops.hopper_tilings import clusters_at_once, microseconds, tilings
-from warploom.runtime.arguments import FROM_TORCH
+from warploom.ops.choices import pick
+from warploom.ops.costs import Menu, Rates
+from warploom.ops.persistent import SHARED_BYTES, describe, filled, launch_persistent, work
 from warploom.targets import Target
 
-PREFETCH_BYTES = 4e6
+# Widths of Y for one, two and three consumers, without and with the swap.
+WIDTHS = {
+    False: {1: (32, 64, 96, 128), 2: (64, 112, 128, 160, 192, 224, 256)},
+    True: {
+        1: (8, 16, 24, 32, 48, 64, 80, 96, 112, 128),
+        2: (32, 48, *range(64, 257, 16), 168, 200),
+        3: (64, 96, 128, 144, 160, 176, 200),
+    },
+}
+
+RATES = Rates(
+    launch=0.0512,
+    alone=0.0651,
+    cluster=0.0945,
+    step=0.00836,
+    multiply=0.015,
+    narrow_multiply=0.03,
+    arithmetic=0.001,
+    serial_multiply=0.144,
+    serial_arithmetic=0.005,
+    read=0.00312,
+    load=0.00157,
+    missing=0.0194,
+    l2=0.0852,
+    memory=0.299,
+    latency=0.753,
+    tile=1.52,
+    store=0.0407,
+    last_store=0.00821,
+    reduce=1.43,
+    reduce_area=0.5,
+    sharpness=2.85,
+)
+
+_kernel = cache(HopperGemm)
 
 
-def count_jobs(t: Tiling, batches: int, m: int, n: int) -> int:
-    x, y = (n, m) if t.swap else (m, n)
-    return batches * cdiv(x, t.tile_x * t.cluster_x) * cdiv(y, t.tile_y * t.cluster_y)
+def _shapes() -> Iterator[Tiling]:
+    for swap, by_consumers in WIDTHS.items():
+        for consumers, widths in by_consumers.items():
+            for width in widths:
+                area = consumers * width
+                for depth in (128, 256) if area <= 16 else (128,) if area <= 128 else (64,):
+                    t = Tiling(consumers, width, depth, swap=swap)
+                    yield t
+                    if width >= 64:
+                        yield replace(t, peers=2)
+                    if consumers == 1 and swap:
+                        yield from (replace(t, split_k=splits) for splits in ((2, 4) if width in (16, 64) else (2,)))
 
 
-@lru_cache(maxsize=4096)
-def ranked(operands: Operands, batches: int, m: int, n: int, k: int, sms: int) -> list[Tiling]:
-    return [tilings(operands)[at] for at in microseconds(operands, batches, m, n, k, sms).argsort()[:SHORTLIST]]
+def _suits(t: Tiling, operands: Operands) -> bool:
+    tile_m, tile_n = t.oriented(t.tile_x, t.tile_y)
+    if (not operands.a_along_k and tile_m % 64) or (not operands.b_along_k and tile_n // t.peers % 64):
+        return False  # such an operand is loaded in strips of 64 rows
+    if t.depth > 64 and tile_n // t.peers % 8:
+        return False  # a share of several strips must be whole swizzle patterns
+    roomy = t.consumers < 3 or t.tile_y <= 128
+    return roomy or (operands.out_aligned and not operands.activation and not operands.bias)
+
+
+def _completed(t: Tiling, operands: Operands) -> Tiling:
+    size, stage = operands.out_dtype.nbytes, 2 * t.depth * (t.tile_x + t.tile_y)
+    room = SHARED_BYTES // 2 if stage <= 20 << 10 and t.tile_y <= 16 else SHARED_BYTES  # half lets the next kernel in
+    # A tile held back takes half as many registers again, and an activation needs some too.
+    plain = operands.bias is None and operands.activation is None
+    defer = t.consumers == 2 and size == 2 and operands.out_aligned and (plain or t.tile_y <= 192)
+    return filled(replace(t, defer=defer), stage, size, room)
 
 
 @cache
-def _kernel(tiling: Tiling, operands: Operands) -> HopperGemm:
-    return HopperGemm(tiling, operands)
-
-
-def operand_rows(tensor: torch.Tensor) -> tuple[int, int, int]:
-    """Its distinct batches, their stride, and the stride of the axis that is not contiguous."""
-    stride = tensor.stride(1 if tensor.stride(2) == 1 else 2)
-    return (len(tensor), tensor.stride(0), stride) if tensor.stride(0) else (1, stride, stride)
-
-
-def describe(
-    a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor, activation: str | None
-) -> Operands:
-    size = out.element_size()
-    aligned = out.stride(2) == 1 and math.gcd(out.data_ptr(), out.stride(0) * size, out.stride(1) * size) % 16 == 0
-    bias_type = None if bias is None else FROM_TORCH[bias.dtype]
-    return Operands(
-        FROM_TORCH[a.dtype], FROM_TORCH[out.dtype], a.stride(2) == 1, b.stride(2) == 1, aligned, bias_type, activation
-    )
+def menu(operands: Operands) -> Menu[Tiling]:
+    tilings = [_completed(t, operands) for t in _shapes() if _suits(t, operands)]
+    return Menu({t: work(t, 2) for t in tilings}, (2, 2, operands.out_dtype.nbytes), RATES)
 
 
 def hopper_product(
-    a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor, activation: str | None, target: Target,
+    a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, activation: str | None, target: Target,
     tiling: Tiling | None = None,
 ) -> None:  # fmt: skip
-    """`a` is [batch, M, K] and `b` is [batch, N, K], both as TMA can load them."""
-    (batches, m, n), k = out.shape, a.shape[2]
     operands = describe(a, b, bias, out, activation)
-    t = tiling or pick(ranked(operands, batches, m, n, k, target.sms))
-    launch_persistent(_kernel(t, operands), int(clusters_at_once(t.cluster, target.sms)), a, b, bias, out)
-
-
-def launch_persistent(
-    kernel: PersistentGemm, room: int, a: torch.Tensor, b: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor
-) -> None:
-    """The chip holds `room` of the kernel's clusters at once."""
-    t, (batches, m, n), k = kernel.tiling, out.shape, a.shape[2]
-    jobs = count_jobs(t, batches, m, n)
-    # The fewest clusters that finish in the fewest waves.
-    clusters = jobs if t.split_k > 1 else cdiv(jobs, cdiv(jobs, room))
-    # A wave should cover a square of the output. If M is small it covers all of M, and the weights are read once.
-    tile_x, tile_y = t.tile_x * t.cluster_x, t.tile_y * t.cluster_y
-    band = 1 if t.swap and m <= 2048 else max(1, round(math.sqrt(clusters * tile_y / tile_x)))
-    # About 4 MB of weights come to L2 while the previous kernel ends.
-    weight_rows = t.tile_x // t.cluster_y if t.swap else t.tile_y // t.cluster_x
-    prefetch = min(1024 // t.depth, round(PREFETCH_BYTES / (clusters * t.cluster * weight_rows * t.depth * 2)))
-    kernel(
-        clusters,
-        band,
-        prefetch,
-        batches,
-        m,
-        n,
-        k,
-        a,
-        *operand_rows(a),
-        b,
-        *operand_rows(b),
-        out,
-        *out.stride(),
-        out if bias is None else bias,
-    )
+    tiling = tiling or pick(menu(operands).ranked(*out.shape, a.shape[2], target.sms))
+    launch_persistent(_kernel(tiling, operands), target.sms, a, b, bias, out)

@@ -10,13 +10,15 @@ import torch
 from warploom.kernels.int4_common import STRIP, Int4Kernel, Operands, Tiling
 from warploom.kernels.int4_gather import Int4Gather
 from warploom.lang.values import cdiv
-from warploom.ops.int4_tilings import Choice, choose
+from warploom.ops.choices import pick
+from warploom.ops.int4_tilings import Choice, menu
+from warploom.ops.matrices import aligned, strides
+from warploom.ops.persistent import PREFETCH_BYTES
 from warploom.ops.replay import temporary
 from warploom.quant.packing import TILE_K
 from warploom.runtime.arguments import FROM_TORCH, target_of
 
 Tensor = torch.Tensor
-PREFETCH_BYTES = 4e6  # of weights, which come to L2 while the previous kernel ends
 
 _gather = cache(Int4Gather)
 
@@ -26,21 +28,10 @@ def _kernel(kind: type[Int4Kernel], tiling: Tiling, operands: Operands) -> Int4K
     return kind(tiling, operands)
 
 
-def _row_stride(matrix: Tensor) -> int:
-    """That of a single row is never used, so it gets one that spoils no alignment."""
-    return matrix.stride(0) if len(matrix) > 1 else cdiv(matrix.shape[1], 8) * 8
-
-
-def _aligned(matrix: Tensor) -> bool:
-    """Whether its rows are whole, contiguous runs of 16 bytes."""
-    sizes = (count * matrix.element_size() for count in (matrix.shape[1], _row_stride(matrix)))
-    return matrix.stride(1) == 1 and _row_stride(matrix) > 0 and math.gcd(matrix.data_ptr(), *sizes) % 16 == 0
-
-
 def _readable(x: Tensor, columns: Tensor | None, packed_k: int) -> Tensor:
     """x itself if the kernels can read it in place, or else a copy in the weight's order of K."""
     m, k = x.shape
-    if columns is None and k % STRIP == 0 and _aligned(x):
+    if columns is None and k % STRIP == 0 and aligned(x):
         return x
     copy = temporary((m, packed_k), x.dtype, x.device)
     gather = _gather(1 if m <= 64 else 8, columns is not None)
@@ -54,7 +45,7 @@ def describe(
     step = TILE_K * len(words) // len(scales)
     bias_type = None if bias is None else FROM_TORCH[bias.dtype]
     dtype, scale_dtype, out_dtype = (FROM_TORCH[tensor.dtype] for tensor in (x, scales, out))
-    return Operands(dtype, scale_dtype, step, out_dtype, _aligned(out), bias_type, activation)
+    return Operands(dtype, scale_dtype, step, out_dtype, aligned(out), bias_type, activation)
 
 
 def int4_product(
@@ -66,14 +57,14 @@ def int4_product(
     x = _readable(x, columns, TILE_K * len(words))
     (m, k), n = x.shape, out.shape[1]
     operands = describe(x, words, scales, bias, out, activation)
-    kind, t, *knobs = choice or choose(operands, m, n, k, target)
-    megabytes, = knobs or (4,)
-    row_blocks, room = cdiv(n, t.rows * t.peers), max(target.sms // (t.splits * t.peers), 1)
+    kind, t = choice or pick(menu(operands, target).ranked(1, m, n, k, target.sms))
+    row_blocks, room = cdiv(n, t.rows), target.sms * t.blocks_per_sm
     jobs = row_blocks * cdiv(m, t.tokens)
-    clusters = jobs if t.splits > 1 else cdiv(jobs, cdiv(jobs, room * t.blocks_per_sm))
-    rows_at_once = min(row_blocks * t.splits * t.peers, target.sms * t.blocks_per_sm) * t.rows
-    prefetch_stages = math.ceil(megabytes * 1e6 / (rows_at_once * t.slices * TILE_K // 2))
+    clusters = jobs if t.splits > 1 else cdiv(jobs, cdiv(jobs, room))
+    step_bytes = min(row_blocks * t.splits, room) * t.rows * t.slices * TILE_K // 2
+    # The more tokens, the more of the gap between kernels the last one's own work fills.
+    prefetch_stages = math.ceil(PREFETCH_BYTES / (1 if m <= 16 else 2) / step_bytes)
     _kernel(kind, t, operands)(
-        m, n, k, clusters, prefetch_stages, x, _row_stride(x), words, scales,
-        out if bias is None else bias, out, _row_stride(out), out.stride(1),
+        m, n, k, clusters, prefetch_stages, x, strides(x)[0], words, scales,
+        out if bias is None else bias, out, *strides(out),
     )  # fmt: skip

@@ -7,13 +7,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from warploom.dtypes import DataType
+from warploom.isa.tma import ALIGNMENT
 from warploom.lang.bindings import zero_at_entry
 from warploom.lang.builtins import Class
 from warploom.lang.values import cdiv
 from warploom.lang.views import SharedTensor
 from warploom.layout import SharedLayout, strided
-
-TMA_ALIGNMENT = 128
 
 
 class Cursor(Class):
@@ -53,7 +52,7 @@ class Ring(Class):
 
     def table(self, dtype: DataType, shape: Sequence[int]) -> SharedTensor:
         """Like `tiles`, for what is not a product's operand: row-major, with each stage aligned as TMA needs."""
-        pitch = cdiv(math.prod(shape) * dtype.nbytes, TMA_ALIGNMENT) * TMA_ALIGNMENT // dtype.nbytes
+        pitch = cdiv(math.prod(shape) * dtype.nbytes, ALIGNMENT) * ALIGNMENT // dtype.nbytes
         strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
         return self.tiles(dtype, shape, strided(dtype, [self.stages, *shape], [pitch, *strides]))
 
