@@ -93,6 +93,51 @@ def test_sum_that_starts_without_a_value():
     twins(MemoryAccessError, Unset(), ramp(32), ramp(32), says=["reaches `y`[0]", "total = self.register_tensor("])
 
 
+class Largest(wl.Script):
+    def __call__(self, fixed: bool, x: ~float32, y: ~float32):
+        self.attrs.blocks, self.attrs.warps = 1, 1
+        largest = self.register_tensor(dtype=float32, shape=[32], init=-1 if fixed else None)
+        largest = self.maximum(largest, self.load_global(self.global_view(x, shape=[32]), offsets=[0], shape=[32]))
+        self.store_global(self.global_view(y, shape=[32]), largest, offsets=[0])
+
+
+def test_running_maximum_that_starts_without_a_value():
+    twins(MemoryAccessError, Largest(), ramp(32), ramp(32), says=["reaches `y`[0]", "largest = self.register_tensor("])
+
+
+class Tally(wl.Script):
+    def __call__(self, fixed: bool, x: ~float32, y: ~float32):
+        self.attrs.blocks, self.attrs.warps = 1, 1
+        total = self.global_tensor(float32, [32], requires_clean=False)
+        values = self.load_global(self.global_view(x, shape=[32]), offsets=[0], shape=[32])
+        if fixed:
+            self.store_global(total, values * 0, offsets=[0])
+        self.sync()
+        self.atomic_add(total, values, offsets=[0])
+        self.sync()
+        self.store_global(
+            self.global_view(y, shape=[32]), self.load_global(total, offsets=[0], shape=[32]), offsets=[0]
+        )
+
+
+def test_atomic_sum_into_scratch_that_nothing_cleared():
+    twins(MemoryAccessError, Tally(), ramp(32), ramp(32), says=["read before anything wrote it", "self.atomic_add("])
+
+
+class Lookup(wl.Script):
+    def __call__(self, fixed: bool, x: ~float32, y: ~float32):
+        self.attrs.blocks, self.attrs.warps = 1, 1
+        slot, rows = self.shared_tensor(dtype=int32, shape=[1]), self.shared_tensor(dtype=float32, shape=[2, 32])
+        if fixed:
+            self.store_shared(slot, self.register_tensor(dtype=int32, shape=[1], init=1))
+        self.sync()
+        self.store_shared(rows[slot[0].item()], self.register_tensor(dtype=float32, shape=[32], init=0))
+
+
+def test_junk_used_as_an_index_is_named_as_the_cause():
+    twins(MemoryAccessError, Lookup(), ramp(1), ramp(1), says=["index -1", "may be the cause: `slot`[0] is read"])
+
+
 class Untidy(wl.Script):
     def __call__(self, fixed: bool, x: ~float32, y: ~float32):
         self.attrs.blocks, self.attrs.warps = 1, 1

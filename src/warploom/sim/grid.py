@@ -25,6 +25,7 @@ from warploom.sim.tensor_memory import TensorMemory
 from warploom.sim.warp import VERBS, Warp
 
 MAX_THREADS_AN_SM, MAX_BLOCKS_AN_SM = 2048, 16
+POISONS = (0xFF, 0x00, 0x7B)  # bytes that make NaN, zero and a huge number: `max` would hide the first two
 Observer = Callable[[Warp, Instruction], None]
 
 
@@ -145,7 +146,9 @@ class Grid:
                 b.address < buffer.address + len(buffer.data) and buffer.address < b.address + len(b.data)
                 for b in changed
             )
-            written = None if buffer.initialised else np.zeros_like(buffer.data)
+            written = None
+            if not buffer.initialised:
+                buffer.data[:], written = poison, np.zeros_like(buffer.data)
             self.tensors[pointer] = Memory(
                 f"`{pointer.name}`",
                 buffer.data,
@@ -219,39 +222,38 @@ def simulate_launch(
 ) -> None:
     """Runs the launch on the buffers, in place.
 
-    Uninitialised memory holds a poison pattern. If any was read, the launch runs again with another pattern, and a
+    Uninitialised memory holds a poison pattern. If any was read, the launch runs again with the other patterns, and a
     write to global memory that changes is the fault. Reading junk and dropping it, as ragged tiles do, is none.
     """
     with np.errstate(all="ignore"):
-        first = Grid(kernel, launch, buffers, 0xFF, observer)
-        for buffer in buffers:
-            if not buffer.initialised:
-                buffer.data[:] = first.poison
+        latest = first = Grid(kernel, launch, buffers, POISONS[0], observer)
         try:
             first.run()
         except (RaceError, DeadlockError) as error:
             raise type(error)("\n".join([str(error), *first.suspicions()])) from None
+        except MemoryAccessError as error:
+            causes = (f"This may be the cause: {text}" for text in first.uninitialised.values())
+            raise MemoryAccessError("\n".join([str(error), *causes])) from None
         finally:
             print("".join(first.output), end="")
         suspects = [
             *first.uninitialised.values(),
             *(f"a register tile starts without a value:\n{span}" for span in kernel.undefined),
         ]
-        if not suspects:
-            return
-        first.undo()
-        second = Grid(kernel, launch, buffers, 0x00, None)
-        for buffer in buffers:
-            if not buffer.initialised:
-                buffer.data[:] = second.poison
-        second.run()
-    for one, other in itertools.zip_longest(first.writes, second.writes):
+        for poison in POISONS[1:] if suspects else ():
+            latest.undo()
+            latest = Grid(kernel, launch, buffers, poison, None)
+            latest.run()
+            if place := _first_difference(first.writes, latest.writes):
+                raise MemoryAccessError("\n".join([f"an uninitialised value reaches {place}", *suspects]))
+
+
+def _first_difference(writes: list[Write], others: list[Write]) -> str | None:
+    for one, other in itertools.zip_longest(writes, others):
         write = one or other
         changed = np.ones(len(write.offsets), bool)
         if one and other and np.array_equal(one.offsets, other.offsets) and one.new.shape == other.new.shape:
             changed = (one.new != other.new).any(axis=1)
         if changed.any():
-            element = write.memory.describe(int(write.offsets[changed.argmax()]))
-            raise MemoryAccessError(
-                "\n".join([f"an uninitialised value reaches {element}, written by {write.event}", *suspects])
-            )
+            return f"{write.memory.describe(int(write.offsets[changed.argmax()]))}, written by {write.event}"
+    return None

@@ -302,16 +302,19 @@ class Warp:
                 missing = agent.missing_wait(event, self) if isinstance(agent, MBarrier) else missing
                 raise race(memory.describe(byte - memory.origin), VERBS[earlier], event, VERBS[kind], now, missing)
 
+    def _note_junk(self, memory: Memory, offsets: np.ndarray, width: int, footprint: Footprint | None) -> None:
+        if memory.written is not None and footprint not in memory.filled:
+            known = memory.gather(memory.written, offsets, width).all(axis=1)
+            if not known.all():
+                self.grid.note_uninitialised(memory.describe(int(offsets[known.argmin()])), self.event())
+            elif footprint is not None:
+                memory.filled.add(footprint)
+
     def load(
         self, memory: Memory, offsets: np.ndarray, width: int, mask: Any = True, by: Stamp | None = None
     ) -> np.ndarray:
         taking, chosen, footprint = self._access(memory, offsets, width, mask, "read", by)
-        if memory.written is not None and footprint not in memory.filled:
-            known = memory.gather(memory.written, chosen, width).all(axis=1)
-            if not known.all():
-                self.grid.note_uninitialised(memory.describe(int(chosen[known.argmin()])), self.event())
-            elif footprint is not None:
-                memory.filled.add(footprint)
+        self._note_junk(memory, chosen, width, footprint)
         if len(chosen) == offsets.size:
             return memory.gather(memory.data, chosen, width).reshape(*offsets.shape, width)
         data = np.zeros((*offsets.shape, width), np.uint8)
@@ -325,7 +328,8 @@ class Warp:
         self.grid.write(self, memory, chosen, data[taking])
 
     def add(self, memory: Memory, offsets: np.ndarray, values: np.ndarray, mask: Any) -> None:
-        taking, chosen, _ = self._access(memory, offsets, values.itemsize, mask, "atomic", None)
+        taking, chosen, footprint = self._access(memory, offsets, values.itemsize, mask, "atomic", None)
+        self._note_junk(memory, chosen, values.itemsize, footprint)
         places, which = np.unique(chosen, return_inverse=True)
         sums = memory.gather(memory.data, places, values.itemsize).view(values.dtype)
         np.add.at(sums[:, 0], which, values[taking])
