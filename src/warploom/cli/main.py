@@ -93,7 +93,7 @@ def bench_command(
 
 
 File = Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="A script that calls kernels when it is run.")]
-Rest = Annotated[list[str] | None, typer.Argument(metavar="[-- ARGUMENTS]", help="The script's own arguments.")]
+Rest = Annotated[list[str] | None, typer.Argument(help="The script's own arguments. Put `--` before them.")]
 Sms = Annotated[int | None, typer.Option(min=1, help="The chip's multiprocessors. Two make persistent kernels loop.")]
 OneTarget = Annotated[str, typer.Option("--target", "-t", help="The GPU to compile for.")]
 Only = Annotated[str | None, typer.Option("--kernel", help="Only the kernels of this class.")]

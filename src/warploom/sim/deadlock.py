@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import groupby
@@ -28,10 +29,19 @@ def name_warps(warps: Iterable[Warp]) -> str:
     return " and ".join(f"{number_warps([warp.index for warp in own])} of {block.name}" for block, own in by_block)
 
 
+def _plight(cluster: Cluster) -> frozenset[Any]:
+    """Equal for clusters that are stuck in the same way."""
+    reasons = ((warp.statement, cluster.waiting[warp].reason()) for warp in cluster.running)
+    return frozenset((statement, re.sub(r"block \(.*?\)", "", reason)) for statement, reason in reasons)
+
+
 def deadlock(resident: Sequence[Cluster], crowded: bool) -> DeadlockError:
     """With `crowded`, other blocks are waiting for room on the chip."""
     stuck: dict[Any, list[Warp]] = defaultdict(list)
-    shown = resident[:MOST_CLUSTERS_SHOWN]
+    different: dict[Any, Cluster] = {}
+    for cluster in resident:
+        different.setdefault(_plight(cluster), cluster)
+    shown = list(different.values())[:MOST_CLUSTERS_SHOWN]
     for cluster in shown:
         for warp in cluster.running:
             stuck[str(warp.group), cluster.waiting[warp].reason(), warp.statement.span].append(warp)
@@ -40,7 +50,7 @@ def deadlock(resident: Sequence[Cluster], crowded: bool) -> DeadlockError:
         lines.append(f"In {group}, {name_warps(warps)} wait{'s' * (len(warps) == 1)} {reason}:\n{span}")
     if exited := [warp for cluster in shown for block in cluster.blocks for warp in block.warps if warp.exited]:
         lines.append(f"Already exited: {name_warps(exited)}.")
-    if others := sum(len(cluster.blocks) for cluster in resident[MOST_CLUSTERS_SHOWN:]):
+    if others := sum(len(cluster.blocks) for cluster in resident if cluster not in shown):
         lines.append(f"Blocks that are stuck too: {others}.")
     if crowded:
         sms = resident[0].blocks[0].grid.kernel.target.sms
