@@ -53,7 +53,8 @@ def _parameters(call: Call, built: BuiltKernel) -> Iterator[Parameter]:
     for (name, kind), known in zip(call.types.items(), call.arguments.known, strict=True):
         if isinstance(kind, PointerType):
             pointer, tensor = next(pointers), call.arguments.tensors[name]
-            note = f"{kind.element or 'untyped'}, aligned to {known} bytes; in the script, {list(tensor.shape)}"
+            dtype = str(tensor.dtype).removeprefix("torch.")
+            note = f"{dtype}, aligned to {known} bytes; in the script, {list(tensor.shape)}"
             strides = "" if tensor.is_contiguous() else f" with strides {list(tensor.stride())}"
             yield Parameter(pointer, note + strides, pointer in program_of(kernel).outputs)
         elif isinstance(kind, DataType | Scalars):
