@@ -13,6 +13,7 @@ from warploom.ir.expr import Expr, Registers, as_expr, index
 from warploom.ir.kernel import Kernel, Remark
 from warploom.ir.memory import SharedMemory, Window
 from warploom.ir.tiles import Tile
+from warploom.isa.machine import Address
 from warploom.isa.sync import SyncWarp, SyncWarps
 from warploom.layout.register import RegisterLayout, replicated
 from warploom.layout.shared import default_shared_layout, row_major
@@ -39,6 +40,7 @@ class Lowering(Builder):
         self.barrier_names: dict[object, int] = {}
         self.free_barrier_name = 1  # 0 is the whole block's
         self.arenas: dict[object, SharedMemory] = {}
+        self.read_by_copies: set[Address] = set()  # where tiles with copies were loaded from since the last barrier
 
     def held(self, tile: Tile) -> Held:
         layout = tile.layout
@@ -61,6 +63,7 @@ class Lowering(Builder):
 
     def sync(self) -> None:
         group, lanes = self.group, self.target.warp_size
+        self.read_by_copies.clear()
         if group.size == 1:
             return
         if group.is_whole(lanes) and group.size == lanes:

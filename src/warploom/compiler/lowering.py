@@ -12,7 +12,7 @@ from warploom.errors import CompileError
 from warploom.ir import tiles
 from warploom.ir.core import Block, Scope, Statement, walk
 from warploom.ir.kernel import Kernel
-from warploom.ir.memory import Window
+from warploom.ir.memory import GlobalMemory, Window
 from warploom.ir.tensor_memory import TensorAlloc, TensorFree, TensorGemm, TensorLoad, TensorStore
 from warploom.isa import wgmma
 from warploom.isa.mbarrier import BarrierArrive
@@ -26,10 +26,14 @@ def _new_tile(b: Lowering, op: tiles.NewTile) -> None:
 
 def _load(b: Lowering, op: tiles.LoadTile) -> None:
     target = b.held(op.target)
+    if target.layout.has_copies and isinstance(op.window.memory, GlobalMemory):
+        b.read_by_copies.add(transfers.corner(op.window))
     transfers.convert(b, transfers.load(b, op.window, target.layout, target), target.layout, target)
 
 
 def _store(b: Lowering, op: tiles.StoreTile) -> None:
+    if transfers.corner(op.window) in b.read_by_copies:  # an update in place must not overtake the copies' reads
+        b.sync()
     if op.add:
         transfers.add(b, op.window, b.held(op.source))
     else:

@@ -16,7 +16,7 @@ from warploom.isa.buffer import REACH, BufferLoad
 from warploom.isa.cp_async import CopyAsync
 from warploom.isa.machine import Address
 from warploom.isa.memory import AtomicAdd, Load, LoadMatrix, Store, StoreAsync, StoreMatrix
-from warploom.layout.register import NO_AXIS, RegisterLayout, coalesced, replicated
+from warploom.layout.register import RegisterLayout, coalesced, replicated
 
 
 def coalesced_for(window: Window, threads: int, vector: int | None = None) -> RegisterLayout:
@@ -27,6 +27,10 @@ def coalesced_for(window: Window, threads: int, vector: int | None = None) -> Re
 def _address(window: Window, position: Sequence[Expr | int], step: Sequence[Expr | int] | None = None) -> Address:
     pointer = window.memory.pointer if isinstance(window.memory, GlobalMemory) else None
     return Address(window.address(position, step), pointer, window.rank)
+
+
+def corner(window: Window) -> Address:
+    return _address(window, [0] * len(window.shape))
 
 
 def _place(b: Lowering, window: Window, layout: RegisterLayout, register: Expr) -> tuple[Address, Expr]:
@@ -110,8 +114,7 @@ def load(b: Lowering, window: Window, layout: RegisterLayout, into: Held | None 
         i = index(count)
         address, inside = _place(b, window, ordered, i * length)
         if (offset := _buffer_offset(b, window, ordered.position(b.group.thread, i * length))) is not None:
-            corner = _address(window, [0] * len(window.shape))
-            b.emit(BufferLoad(_vector(held, i, length), corner, offset, inside, count=count))
+            b.emit(BufferLoad(_vector(held, i, length), corner(window), offset, inside, count=count))
         else:
             b.emit(Load(_vector(held, i, length), address, inside, count=count))
     return held
@@ -124,8 +127,7 @@ def gather(b: Lowering, window: Window, indices: Sequence[Held], into: Held) -> 
 
 
 def store(b: Lowering, window: Window, held: Held, barrier: BarrierRef | None = None) -> None:
-    copies = any(digit.axis == NO_AXIS for digit in held.layout.threads)
-    if b.target.has("stmatrix") and not copies and (form := _matrix_form(b, window, held.layout)):
+    if b.target.has("stmatrix") and not held.layout.has_copies and (form := _matrix_form(b, window, held.layout)):
         return _move_matrices(b, StoreMatrix, window, convert(b, held, form[0]), form[1])
     ordered, length = _vectorised(window, held.layout)
     count = ordered.num_registers // length

@@ -76,6 +76,11 @@ class RegisterLayout:
         """Elements that each thread holds."""
         return math.prod(digit.size for digit in self.registers)
 
+    @property
+    def has_copies(self) -> bool:
+        """Whether several threads hold each element."""
+        return any(digit.axis == NO_AXIS for digit in self.threads)
+
     # ---- Positions. Threads and registers may be numbers, arrays or expressions.
 
     def _position(self, digits: Sequence[Digit], number: Any) -> list[Any]:

@@ -83,10 +83,10 @@ class Tuner:
         for built, failure in zip(list(usable), build_all(list(usable)), strict=True):
             if failure is not None:
                 dropped[usable.pop(built)] = failure
+        report = "".join(f"\n{candidate.choices}: {error}" for candidate, error in dropped.items())
         if not usable:
-            raise next(iter(dropped.values()))
+            raise CompileError(f"{self.name}: every candidate is dropped:{report}")
         if dropped:
-            report = "".join(f"\n{candidate.choices}: {error}" for candidate, error in dropped.items())
             count = f"{len(dropped)} of {len(self.candidates)}"
             warnings.warn(f"{self.name}: {count} candidates are dropped:{report}", stacklevel=5)
         return usable
