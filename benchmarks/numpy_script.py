@@ -23,6 +23,9 @@ class Tile(np.ndarray):
     def reshape(self, *shape):
         return super().reshape(*shape).copy()
 
+    def item(self):
+        return int(super().item())
+
     def permute(self, *order):
         return super().transpose(order).copy()
 
@@ -49,7 +52,7 @@ def reduction(function):
 
 
 class NumpyScript:
-    num_threads = 1
+    num_threads, target = 1, SimpleNamespace(has=lambda feature: False)
     maximum, minimum, sqrt, round, floor = map(staticmethod, (np.fmax, np.fmin, np.sqrt, np.rint, np.floor))
     sum, max, min, any, all = map(reduction, (np.add, np.fmax, np.fmin, np.logical_or, np.logical_and))
 
@@ -89,6 +92,12 @@ class NumpyScript:
     def dot(self, a, b):
         return tile(a.astype(np.float32) @ b.astype(np.float32)).astype(np.int32 if a.dtype == np.int8 else np.float32)
 
+    def gemm(self, a, b, total, *, accumulate, policy):
+        total[...] = self.dot(a, b) + total * accumulate
+
+    def arange(self, size):
+        return tile(np.arange(size, dtype=np.int32))
+
     def register_tensor(self, *, dtype, shape, init):
         return self.cast(init(*np.indices(shape, np.int32)), dtype)
 
@@ -99,6 +108,11 @@ class NumpyScript:
         result, (inside, part) = np.zeros(shape, view.dtype), overlap(view, offsets, shape)
         result[part] = view[inside]
         return tile(result)
+
+    def gather(self, view, indices):
+        inside = np.all(np.broadcast_arrays(*((at >= 0) & (at < size) for at, size in zip(indices, view.shape))), 0)
+        values = view[tuple(np.clip(at, 0, size - 1) for at, size in zip(indices, view.shape))]
+        return tile(np.where(inside, values, np.zeros_like(values)))
 
     def store_global(self, view, x, *, offsets):
         inside, part = overlap(view, offsets, x.shape)

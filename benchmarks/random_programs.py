@@ -59,7 +59,7 @@ class Program:
 
     def __init__(self, seed: int):
         self.seed, self.rng, self.data = seed, random.Random(seed), np.random.default_rng(seed)
-        self.blocks, warps = self.rng.choice([1, 1, 2]), self.rng.choice([1, 1, 2, 2, 3, 4])
+        self.blocks, warps = self.rng.choice([1, 1, 2]), self.rng.choice([1, 1, 2, 2, 3, 4, 4, 8])
         self.scalars = {"p": self.rng.randint(0, 3), "q": self.rng.randint(-3, 9)}
         self.memories: dict[str, tuple[DataType, np.ndarray]] = {}
         self.indices = ["p", "q", "self.blockIdx.x"]
@@ -197,12 +197,23 @@ class Program:
     def statements(self, count: int) -> None:
         steps = [self.arithmetic] * 4 + [self.convert, self.select, self.reduce, self.reduce, self.slice, self.insert]
         steps += [self.reshape, self.permute, self.view, self.pin, self.through_shared, self.fresh, self.product]
-        steps += [self.loop, self.branch] * (self.depth < 2) + [self.one_warp] * (self.depth == 0)
+        steps += [self.shared_product, self.gather, self.scalar] + [self.loop, self.branch] * (self.depth < 2)
+        steps += [self.one_warp, self.copy_engine] * (self.depth == 0)
         for _ in range(count):
             self.rng.choice(steps)(self.rng.choice(self.tiles[-3:]))
 
+    def tensor(self, size: int, dtype: DataType) -> str:
+        """A new parameter, of random values."""
+        if dtype.is_float:
+            values = self.data.normal(size=size) * self.rng.choice([0.01, 1, 8, 8, 500])
+        else:
+            values = self.data.integers(*self.rng.choice([(-9, 10), (-(1 << 63), 1 << 63)]), size)
+        name = f"g{len(self.memories)}"
+        self.memories[name] = dtype, (values % 2 if dtype is wl.boolean else values).astype(dtype.numpy)
+        return name
+
     def memory(self, shape, dtype: DataType, per_block: bool = False) -> tuple[str, str]:
-        """A view of a new tensor of random values, and offsets at which a tile of this shape may overhang it."""
+        """A view of a new tensor, and offsets at which a tile of this shape may overhang it."""
         ragged = self.rng.random() < 0.5
         extents = [max(1, side + ragged * self.rng.choice([0, 0, -1, -8, 3, 8])) for side in shape]
         offsets = [self.number(ragged * self.rng.choice([0, 0, 0, 1, -1, 4, -8])) for _ in shape]
@@ -211,12 +222,7 @@ class Program:
         strides, size = [0] * len(extents), 1
         for axis in sorted(range(len(extents)), key=lambda axis: self.rng.random() if ragged else -axis):
             strides[axis], size = size, size * extents[axis] + ragged * self.rng.choice([0, 0, 1, 8])
-        if dtype.is_float:
-            values = self.data.normal(size=size) * self.rng.choice([0.01, 1, 8, 8, 500])
-        else:
-            values = self.data.integers(*self.rng.choice([(-9, 10), (-(1 << 63), 1 << 63)]), size)
-        name = f"g{len(self.memories)}"
-        self.memories[name] = dtype, (values % 2 if dtype is wl.boolean else values).astype(dtype.numpy)
+        name = self.tensor(size, dtype)
         sizes, steps = (", ".join(map(self.number if ragged else str, side)) for side in (extents, strides))
         view = f"self.global_view({name}, shape=[{sizes}], strides=[{steps}])" + "[self.blockIdx.x]" * per_block
         return view, f"[{', '.join(offsets[per_block:])}]"
@@ -326,10 +332,14 @@ class Program:
         result = self.define(f"{x}[:]", x.dtype, x.shape)
         self.line(f"self.annotate_layout({result}, layout({self.rng.randrange(999)}, {x.shape}, self.num_threads))")
 
+    def shared_tile(self, dtype: DataType, shape) -> Tile:
+        shared = Tile(f"s{len(self.lines)}", dtype, tuple(shape))
+        self.line(f"{shared} = self.shared_tensor(dtype={dtype}, shape={list(shape)})")
+        self.line("self.sync()")  # in a loop, the last trip may still be reading it
+        return shared
+
     def through_shared(self, x: Tile) -> None:
-        shared = Tile(f"s{len(self.lines)}", x.dtype, x.shape)
-        self.line(f"{shared} = self.shared_tensor(dtype={x.dtype}, shape={list(x.shape)})")
-        self.line("self.sync()")
+        shared = self.shared_tile(x.dtype, x.shape)
         if self.rng.random() < 0.5:
             self.line(f"self.store_shared({shared}, {x})")
         else:
@@ -347,6 +357,55 @@ class Program:
         a = x if x.shape == (m, k) else self.load([m, k], dtype)
         a, b = (self.small(self.converted(side, dtype), dtype) for side in (a, self.load([k, n], dtype)))
         self.define(f"self.dot({a}, {b})", wl.int32 if dtype is wl.int8 else wl.float32, [m, n])
+
+    def shared_product(self, x: Tile) -> None:
+        dtype = self.rng.choice([wl.float16, wl.float16, wl.bfloat16, wl.int8])
+        m, n, k = (self.rng.choice(sides) for sides in ([16, 64, 64], [16, 32, 48], [32, 64]))
+        before, operands = len(self.tiles), []
+        for shape in (m, k), (k, n):
+            order = self.rng.choice([(0, 1), (1, 0)])
+            stored = [shape[axis] for axis in order]
+            operand = self.small(self.load(stored, dtype), dtype)
+            if self.rng.random() < 0.7:
+                shared = self.shared_tile(dtype, stored)
+                self.line(f"self.store_shared({shared}, {operand}); self.sync()")
+                operand = shared.name
+            operands.append(f"{operand}.permute(*{order})")
+        del self.tiles[before:]  # they are too large to go on with
+        kind = wl.int32 if dtype is wl.int8 else wl.float32
+        total = self.define(self.small(self.load([m, n], kind), kind), kind, [m, n])
+        options = f"accumulate=bool({self.condition()}), policy={self.rng.choice(['square', 'row', 'column'])!r}"
+        self.line(f"self.gemm({', '.join(operands)}, {total}, {options})")
+
+    def gather(self, x: Tile) -> None:
+        shape, dtype = self.shape(), self.dtype()
+        view, _ = self.memory(shape, dtype)
+        indices = [
+            self.converted(x, wl.int32),
+            *(f"(self.arange(1) + {self.operand(x.shape, wl.int32)})" for _ in shape[1:]),
+        ]
+        wrapped = [f"{index} % {side + 2} - 1" for index, side in zip(indices, shape)]
+        self.define(f"self.gather({view}, [{', '.join(wrapped)}])", dtype, x.shape)
+
+    def scalar(self, x: Tile) -> None:
+        """An index that comes from the data."""
+        self.indices.append(f"n{len(self.lines)}")
+        self.line(f"{self.indices[-1]} = self.max({self.converted(x, wl.int32)}, dim=None, keepdim=True).item() % 7")
+
+    def copy_engine(self, x: Tile) -> None:
+        dtype = self.dtype()
+        shape = [self.rng.choice([1, 5, 8, 16]), self.rng.choice([16, 32, 48, 64])]
+        extents = [max(1, side + self.rng.choice([0, -3, 8])) for side in shape]
+        stride, shared = wl.cdiv(extents[1], 16) * 16, self.shared_tile(dtype, shape)
+        view = f"self.global_view({self.tensor(extents[0] * stride, dtype)}, shape={extents}, strides=[{stride}, 1])"
+        offsets = f"[{self.number(self.rng.randint(-2, 2))}, {self.rng.choice([-16, 0, 0, 16])}]"
+        with self.block('if self.target.has("tma"):'):
+            self.line("full = self.mbarrier.alloc(self.num_threads)")
+            self.line(f"self.tma.global_to_shared(src={view}, dst={shared}, offsets={offsets}, mbarrier=full)")
+            self.line("self.mbarrier.arrive(full); self.mbarrier.wait(full, 0)")
+        with self.block("else:"):
+            self.line(f"self.copy_async({view}, {shared}, {offsets}); self.copy_async_wait_all(); self.sync()")
+        self.define(f"self.load_shared({shared})", dtype, shape)
 
     def update(self, x: Tile) -> None:
         """The body of a block, which ends by assigning to tiles from outside it."""

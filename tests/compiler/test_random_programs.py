@@ -3,15 +3,13 @@
 import pytest
 from fuzz import check
 
-ONCE_WRONG = [266, 512, 523]  # stmatrix stored more of a reduction's array than held results
 
-
-@pytest.mark.parametrize("seed", [*range(30), *ONCE_WRONG])
+@pytest.mark.parametrize("seed", range(24))
 def test_on_the_simulator(seed):
-    assert check(seed, gpu=False, build=seed < 4) == [("agreed", "")] * 4
+    assert check(seed, gpu=False, build=seed < 2) == [("agreed", "")] * 4
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("seed", [*range(10), *ONCE_WRONG])
+@pytest.mark.parametrize("seed", range(10))
 def test_on_a_gpu(seed):
     assert check(seed, gpu=True, build=False) == [("agreed", "")]

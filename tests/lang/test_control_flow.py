@@ -130,7 +130,7 @@ def test_unrolling_is_a_hint_and_static_range_a_promise(machine):
     def kernel(self, n: int32, out: ~int32):
         self.begin()
         hinted, whole, constant = 0, 0, 0
-        for i in self.range(1, n, 2, unroll=4):
+        for i in self.range(1, n, step=2, unroll=4):
             hinted += i
         for i in self.range(5, unroll="all"):
             whole += i

@@ -120,3 +120,44 @@ def test_a_second_name_for_a_tile_is_a_copy(machine):
     ramp = torch.arange(8)
     expected = torch.stack([ramp + 2, torch.where(ramp == 0, -1, ramp + 1), ramp, ramp + 100])
     assert machine.result(kernel, 3, shape=[4, 8]).tolist() == expected.tolist()
+
+
+def test_a_container_keeps_the_value_that_it_was_given():
+    """A name that a loop assigns has one set of registers, which nothing else may share."""
+
+    def kernel(self, n: int32, out: ~int32):
+        self.begin()
+        x, appended, added, others = self.arange(4), [], [], []
+        for _ in self.static_range(2):
+            appended.append(x)
+            added += [x]
+            table, span, default = {"x": x}, Span(x, 0), lambda x=x: x
+            for _ in range(n):
+                x = x + 10
+            others.extend([table["x"], span.start, default()])
+        for slot, tile in enumerate([*appended, *added, *others]):
+            self.write(out, tile, slot)
+
+    def alone(self, n: int32, out: ~int32):
+        self.begin()
+        x, kept = self.arange(4), []
+        kept.append(x)
+        for _ in range(n):
+            x = x + 10
+        self.write(out, x - kept[0])
+
+    assert Machine("sm_80").result(kernel, 3, shape=[10, 4])[:, 0].tolist() == [0, 30, 0, 30, 0, 0, 0, 30, 30, 30]
+    assert Machine("sm_80").result(alone, 3, shape=4).tolist() == [30] * 4
+
+
+def test_a_loop_over_carried_tiles_reaches_the_tiles_themselves():
+    def kernel(self, n: int32, out: ~int32):
+        self.begin()
+        tiles = [self.arange(4), self.arange(4)]
+        for _ in range(n):
+            tiles = [tile * 2 for tile in tiles]
+            for step, tile in enumerate(tiles):
+                self.add(tile, step, out=tile)
+        self.write(out, tiles[1] - tiles[0])
+
+    assert Machine("sm_80").result(kernel, 3, shape=4).tolist() == [7] * 4

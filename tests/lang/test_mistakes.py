@@ -54,6 +54,8 @@ VARIABLES = {
     "t = 0\nfor i in range(n): t += n.to(wl.int64)": "declare it as `t: int64 = ...`",
     "t = []\nfor i in range(n): t.append(i)": "use a register tile, or `static_range`",
     "self.t = 1\nfor i in range(n): self.t = i": "as in `self.t: int32 = 0`",
+    "if n > 0: self.strict = True": "is not a variable",
+    "t = [0, 1]\nfor i in range(n): t = t[::-1]\nt[0] = 5": "assign it a new list",
     "y = [1, 2][n]": "loop with `static_range`",
     "for i, j in enumerate(range(n)): pass": "compute what you need from its index",
     "for i in n: pass": "a run-time scalar is one number",
@@ -104,7 +106,8 @@ MEMORY = {
 LAUNCH_AND_BARRIERS = {
     "self.attrs.warps = 8": "set `attrs.warps` once",
     "self.attrs.threads = 8": "there are blocks, warps",
-    "self.attrs.blocks = self.blockIdx.x": "it may use parameters",
+    "self.attrs.blocks = n": "set `attrs.blocks` once",
+    "y = self.cluster.blockRank\nself.attrs.cluster_blocks = 2": "before reading `cluster.blockRank`",
     "self.attrs.cluster_blocks = 64": "at most 8 blocks",
     "self.assume(n * n > 3)": "takes `n % c == 0` or a bound",
     "with self.thread_group(100, 64): pass": "not within the group of 128",
@@ -191,7 +194,11 @@ def test_mistakes_in_the_heading():
     def early(self, n: int32):
         self.sync()
 
+    def circular(self, n: int32):
+        self.attrs.blocks = self.blockIdx.x + 1
+
     cases = {untyped: "`n` needs a type", unlaunched: "must set `self.attrs.blocks`", early: "set `self.attrs.warps`"}
+    cases[circular] = "the grid is computed before the launch"
     for kernel, words in cases.items():
         with pytest.raises(wl.CompileError, match=f"(?s){words}.*test_mistakes.py"):
             script(kernel).compile(1, target="sm_80")

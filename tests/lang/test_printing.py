@@ -24,13 +24,13 @@ def printed(machine, capfd):
 def test_each_group_prints_once(printed):
     def kernel(self, n: int64, x: float32, _: ~int32):
         self.begin(warps=3)
-        self.printf("%d %5.2f %#x %e 100%%\n", n, x, 255, self.sum(self.arange(5)))
+        self.printf("%d %5.2f %#x %e 100%%\n", n, x, -2, self.sum(self.arange(5)))
         self.sync()
         with self.split_warps(1) as warp:
             self.printf("warp %d\n", warp)
 
     first, *rest = printed(kernel, -1 << 40, 2.5).splitlines()
-    assert first == f"{-1 << 40}  2.50 0xff 1.000000e+01 100%"
+    assert first == f"{-1 << 40}  2.50 0xfffffffe 1.000000e+01 100%"
     assert sorted(rest) == ["warp 0", "warp 1", "warp 2"]
 
 

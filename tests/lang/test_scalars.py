@@ -72,7 +72,7 @@ def test_real_operators(machine):
 def test_every_kind_of_scalar_argument(machine):
     def kernel(self, a: int8, b: int64, c: uint32, d: float16, e: float64, f: boolean, out: ~float64):
         self.begin()
-        self.record(out, a, b + 1, c, d, e * 0.1, f, c > -1, a < c - 9, a + (1 << 40))
+        self.record(out, a, int(b) + 1, c, d, float(e) * 0.1, f, c > -1, a < c - 9, a + (1 << 40))
 
     values = [-3, 1 << 45, (1 << 32) - 1, 0.5, 0.3, True]
     expected = [-3, (1 << 45) + 1, (1 << 32) - 1, 0.5, 0.3 * 0.1, 1, 1, 1, (1 << 40) - 3]

@@ -153,3 +153,17 @@ def test_a_long_unnamed_expression():
         self.write(out, sum((x ^ i) & 1 for i in self.static_range(600)).to(float32) + sum([x * 0.5] * 600))
 
     assert Machine("sm_80").result(kernel, shape=8).tolist() == [300 + 300 * i for i in range(8)]
+
+
+@on_both
+def test_a_reduction_across_warps_whose_threads_each_hold_several_rows(machine):
+    """Its partial results go to shared memory, on Hopper by stmatrix, from an array that has room for more."""
+
+    def kernel(self, x_ptr: ~float32, out: ~float32):
+        self.begin(warps=2)
+        x = self.read(x_ptr, 16, 32)
+        self.annotate_layout(x, local(4, 1).spatial(self.num_threads // 32, 32).local(128 // self.num_threads, 1))
+        self.write(out, self.sum(x, dim=0))
+
+    x = (noise(16, 32) * 8).round()
+    assert torch.equal(machine.result(kernel, x, shape=32, dtype=x.dtype), x.sum(0))

@@ -74,7 +74,7 @@ class Kernel:
         self.lane = Special("lane", int32, (0, self.target.warp_size - 1))
         self.warp = Special("warp", int32, (0, 31))
         self.block = tuple(Special(f"block_{axis}", int32, (0, int32.limits[1])) for axis in "xyz")
-        self.cluster_rank = Special("cluster_rank", int32, (0, 15))
+        self.cluster_rank = Special("cluster_rank", int32)  # its range is known once it is set or read
 
     @property
     def threads(self) -> int:

@@ -10,12 +10,13 @@ import numpy as np
 from warploom.ir.expr import TRUE, Expr
 from warploom.isa.machine import Instruction, Machine, Writer
 
+MAX_PRINTED = 32  # CUDA's printf drops any further values
 CONVERSION = re.compile(r"%([-+ #0]*\d*(?:\.\d+)?)(?:ll|l|h)?([diuxXfFeEgG%])")
 
 
 @dataclass(eq=False)
 class Print(Instruction):
-    """C's printf, for int64 and float64 values. AMD code is built without a device library, so there it is dropped."""
+    """C's printf, for 64-bit values. AMD code is built without a device library, so there it is dropped."""
 
     format: str
     values: tuple[Expr, ...]

@@ -73,9 +73,13 @@ class TileCell(Cell):
         self.tile.assign(value)
 
 
+class CarriedList(list[Any]):
+    """What reading a list out of its cell gives: a copy, so changing it would be in vain."""
+
+
 class SequenceCell(Cell):
     def __init__(self, kind: type, cells: list[Cell]) -> None:
-        self.kind, self.cells = kind, cells
+        self.kind, self.cells = CarriedList if kind is list else kind, cells
 
     def read(self) -> Any:
         return getattr(self.kind, "_make", self.kind)(cell.read() for cell in self.cells)
@@ -116,7 +120,14 @@ def detached(value: Any) -> Any:
         items = [detached(item) for item in value]
         if any(new is not old for new, old in zip(items, value, strict=True)):
             return getattr(type(value), "_make", type(value))(items)
+    if isinstance(value, dict) and (old := list(value.values())) is not (new := detached(old)):
+        return dict(zip(value, new, strict=True))
     return value
+
+
+def stored(value: Any) -> Any:
+    """The value as a container may keep it."""
+    return named("", detached(value)) if isinstance(value, RegisterTensor | tuple | list | dict) else value
 
 
 def named(name: str, value: Any) -> Any:
@@ -135,8 +146,8 @@ def named(name: str, value: Any) -> Any:
             value.memory.name = value.memory.name or name
         case Barrier():
             value.ref.memory.name = value.ref.memory.name or name
-        case tuple() | list():
-            for item in value:
+        case tuple() | list() | dict():
+            for item in value.values() if isinstance(value, dict) else value:
                 if not isinstance(item, Scalar):
                     named(name, item)
     return value

@@ -11,8 +11,8 @@ from warploom.dtypes import DataType
 from warploom.errors import CompileError
 from warploom.ir import operators as op
 from warploom.ir import tiles
-from warploom.ir.expr import Apply, Const, Expr, Var, inlined
-from warploom.isa.debug import CONVERSION, Print
+from warploom.ir.expr import Apply, Const, Expr, Var, cast, inlined
+from warploom.isa.debug import CONVERSION, MAX_PRINTED, Print
 from warploom.isa.mma import sum_type
 from warploom.lang import hardware
 from warploom.lang.arithmetic import deliver
@@ -25,6 +25,15 @@ from warploom.lang.threads import Threads
 from warploom.lang.values import RegisterTensor, Scalar, index_expr, to_expr
 from warploom.lang.views import SharedTensor
 from warploom.targets import Target
+
+
+def _printable(value: Any, conversion: str) -> Expr:
+    """The value in the widest type of its conversion."""
+    number = value.item() if isinstance(value, RegisterTensor) else value
+    if conversion in "uxX":
+        bits = to_expr(number)
+        return cast(cast(bits, t.unsigned(max(32, bits.dtype.bits))), t.uint64)
+    return to_expr(number, t.int64 if conversion in "di" else t.float64)
 
 
 class Builtins(Threads, Memory):
@@ -160,10 +169,10 @@ class Builtins(Threads, Memory):
         kinds = [found[2] for found in CONVERSION.finditer(expect(fmt, str, "fmt")) if found[2] != "%"]
         if len(kinds) != len(values) or "%" in CONVERSION.sub("", fmt):
             raise CompileError(f"the format needs one of %d, %u, %x, %f, %e or %g for each of the {len(values)} values")
-        scalars = (value.item() if isinstance(value, RegisterTensor) else value for value in values)
-        wide: list[Expr] = [to_expr(v, t.int64 if kind in "diuxX" else t.float64) for v, kind in zip(scalars, kinds)]
+        constant_int(len(values), "the number of values", 0, MAX_PRINTED)
+        wide = tuple(map(_printable, values, kinds))
         with builder().one_thread():
-            builder().emit(Print(fmt, tuple(wide)))
+            builder().emit(Print(fmt, wide))
 
     def print_tensor(self, msg: str, tensor: RegisterTensor | SharedTensor) -> None:
         """Prints a line for each element."""

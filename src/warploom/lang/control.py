@@ -100,6 +100,8 @@ class Attributes:
         if b.block is not kernel.body:
             raise CompileError(f"`attrs.{name}` describes the whole launch: set it outside loops, branches and groups")
         if name == "blocks":
+            if kernel.grid:
+                raise CompileError("set `attrs.blocks` once: the lines since have been compiled for the first grid")
             kernel.grid = tuple(index_expr(size, wide=True) for size in _three(value, "the grid"))
             for position, size in zip(kernel.block, kernel.grid, strict=True):
                 kernel.host_value(size, "the grid")
@@ -115,6 +117,8 @@ class Attributes:
                 b.require("cluster", "clusters")
             if x * y * z > MAX_CLUSTER:
                 raise CompileError(f"a cluster holds at most {MAX_CLUSTER} blocks, not {x * y * z}")
+            if kernel.cluster_rank.known:
+                raise CompileError("set `attrs.cluster_blocks` once, and before reading `cluster.blockRank`")
             kernel.cluster, kernel.cluster_rank.known = (x, y, z), (0, x * y * z - 1)
         elif name in ("min_blocks_per_sm", "max_blocks_per_sm"):
             setattr(kernel, name, constant_int(value, f"`attrs.{name}`", 1, MAX_BLOCKS_AN_SM))

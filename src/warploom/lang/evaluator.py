@@ -21,7 +21,7 @@ from warploom.ir import operators as op
 from warploom.ir.builder import Builder
 from warploom.ir.core import Block, If, Let
 from warploom.lang import mistakes, source
-from warploom.lang.bindings import Cell, Frame, make_cell, named, scalar
+from warploom.lang.bindings import CarriedList, Cell, Frame, make_cell, named, scalar, stored
 from warploom.lang.control import MAX_UNROLL, Range
 from warploom.lang.values import RegisterTensor, Scalar, Value, common_type, operate, select, to_expr
 
@@ -54,8 +54,8 @@ RUN_TIME_BUILTINS: dict[Any, Any] = {
     min: _extreme(op.MIN),
     max: _extreme(op.MAX),
     range: Range.of,
-    int: lambda value: value.to(t.int32),
-    float: lambda value: value.to(t.float32),
+    int: lambda value: value.to(t.int32 if value.dtype.is_float else t.promote(value.dtype, t.int32)),
+    float: lambda value: value.to(t.promote(value.dtype, t.float32)),
     bool: lambda value: value.to(t.boolean),
 }
 MUTATORS = {"append", "extend", "insert", "pop", "remove", "clear", "update", "add", "sort", "reverse", "setdefault"}
@@ -97,7 +97,7 @@ class Evaluator:
         self.caller: Span | None = None
         self.depth = 0
         self.copies = 1  # of the current line, by the unrolled loops around it
-        # The run-time block in which each list, or attribute, was made. Each entry keeps its owner alive.
+        # The run-time block in which each list, object or attribute was made. Each entry keeps its owner alive.
         self.births: dict[tuple[int, str], tuple[Any, Block]] = {}
 
     def run_body(self, body: list[ast.stmt]) -> Any:
@@ -161,6 +161,7 @@ class Evaluator:
             return function(*args, **kwargs)
         if isinstance(callee, type) and (function := self.inlinable(inspect.getattr_static(callee, "__init__"))):
             instance: Any = object.__new__(callee)
+            self.births[id(instance), ""] = instance, self.builder.block
             function(instance, *args, **kwargs)
             return instance
         if function := self.inlinable(inspect.getattr_static(type(callee), "__call__", None)):
@@ -169,8 +170,12 @@ class Evaluator:
             return super(self.frame.read("__class__"), self.frame.read("<first argument>"))
         if callee is print:
             raise CompileError("`print` would run only while compiling: use `self.printf` or `self.print_tensor`")
-        if isinstance(owner := getattr(callee, "__self__", None), list | dict | set) and callee.__name__ in MUTATORS:
+        owner = getattr(callee, "__self__", None)
+        if mutating := isinstance(owner, list | dict | set) and callee.__name__ in MUTATORS:
             self.check_mutation(owner)
+        # A class may keep its arguments. Those of `zip`, `list` and the like only pass through on their way to a name.
+        if mutating or (isinstance(callee, type) and callee.__module__ not in ("builtins", "itertools")):
+            args, kwargs = stored(args), stored(kwargs)
         flat = [item for arg in args for item in (arg if isinstance(arg, list | tuple) else [arg])]
         if any(callee is name for name in RUN_TIME_BUILTINS) and any(isinstance(item, Value) for item in flat):
             callee = RUN_TIME_BUILTINS[callee]
@@ -198,6 +203,8 @@ class Evaluator:
         return self.births.get((id(owner), attribute), (owner, self.builder.kernel.body))[1] is not self.builder.block
 
     def check_mutation(self, container: Any) -> None:
+        if isinstance(container, CarriedList):
+            raise CompileError("a list that a run-time block assigns cannot change in place: assign it a new list")
         if self.is_outer(container):
             raise CompileError(
                 f"a {type(container).__name__} exists only while compiling, so it cannot change inside a run-time "
@@ -228,7 +235,7 @@ class Evaluator:
         ]
         return inspect.Signature(
             [
-                parameter(name.arg, kind, default=parameter.empty if default is None else self.value(default))
+                parameter(name.arg, kind, default=parameter.empty if default is None else stored(self.value(default)))
                 for kind, pairs in groups
                 for name, default in pairs
                 if name is not None

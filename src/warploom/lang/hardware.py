@@ -251,6 +251,7 @@ class Cluster:
     @property
     def blockRank(self) -> Any:
         kernel = builder().kernel
+        kernel.cluster_rank.known = 0, kernel.cluster_size - 1
         return Scalar(kernel.cluster_rank if kernel.cluster_size > 1 else as_expr(0))
 
     def arrive(self, relaxed: bool = False) -> None:

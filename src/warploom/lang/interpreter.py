@@ -157,7 +157,7 @@ class Interpreter(Evaluator):
                 owner, key = self.value(owner_node), self.value(key_node)
                 self.set_item(owner, key, operator(self.item(owner, key), self.value(expression)))
             case _:
-                self.bind(target, operator(self.value(target), self.value(expression)))
+                self.bind(target, detached(operator(self.value(target), self.value(expression))))
 
     def set_attribute(self, owner: Any, name: str, value: Any, dtype: DataType | None = None) -> None:
         held = vars(owner).get(name)
@@ -165,7 +165,7 @@ class Interpreter(Evaluator):
             setattr(owner, name, value)
         elif isinstance(held, Cell):
             held.write(value)
-        elif name in vars(owner) and self.is_outer(owner, name):
+        elif hasattr(owner, name) and self.is_outer(owner, name if name in vars(owner) else ""):
             raise CompileError(
                 f"`{name}` was set outside this run-time loop, branch or thread group, and is not a variable: "
                 f"declare it with a type, as in `self.{name}: int32 = 0`"
