@@ -5,6 +5,7 @@ import re
 import torch
 
 from warploom.codegen.toolchain import disassemble
+from warploom.quant.int4 import Int4Codes, group_count
 
 MATRIX_INSTRUCTIONS = ("HMMA", "QMMA", "HGMMA", "QGMMA", "UTCHMMA", "UTCQMMA", "v_mfma")
 
@@ -24,3 +25,9 @@ def assert_matches(out, expected):
     assert out.shape == expected.shape
     error = (out.double() - expected).norm()
     assert error <= ROUNDING[out.dtype] * expected.norm(), f"relative error {error / expected.norm():.2e}"
+
+
+def whole_int4(n, k, group=128, dtype=torch.float16):
+    """A random weight whose scales are powers of two, so that its products with whole numbers are exact."""
+    codes, zeros = (torch.randint(16, (n, columns), dtype=torch.uint8) for columns in (k, group_count(k, group)))
+    return Int4Codes(codes, (2.0 ** torch.randint(-1, 2, zeros.shape)).to(dtype), zeros, group).pack()

@@ -4,7 +4,7 @@ import torch
 
 import warploom as wl
 from warploom import float16, int32
-from warploom.pipeline import Outbox, Ring, banded_tile
+from warploom.pipeline import DeferredOutbox, Ring, banded_tile
 
 TARGETS = ["sm_90a"]
 
@@ -40,7 +40,7 @@ class Matmul(wl.Script):
         with self.warp_group(0, 8), self.split_warps(4) as consumer:
             self.set_registers(232)
             cursor, total = ring.cursor(), self.accumulator([64, block_n])
-            outbox = Outbox(out, staging[consumer], total.shape)
+            outbox = DeferredOutbox(out, staging[consumer], total.shape)
             for top, left in corners():
                 previous = 0
                 for depth in range(0, k, block_k):

@@ -54,7 +54,10 @@ def test_the_shuffle_here_is_aiters():
     assert shuffled(positions).flatten()[::16].tolist() == SHUFFLE["chunk_src"]
 
 
-def flatmm_case(m, n, k, device=torch.device("cpu")):
+CPU = torch.device("cpu")
+
+
+def flatmm_case(m, n, k, device=CPU):
     """The arguments and the result. Whole numbers and powers of two make it exact."""
     fp8 = torch.float8_e4m3fnuz if target_of(device).name == "gfx942" else torch.float8_e4m3fn
     x, w = (torch.randint(-3, 4, (rows, k)).float() for rows in (m, n))

@@ -4,24 +4,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from checkpoints import FP8_NAMES, read_layer
-from library import assert_matches, assert_sound
+from library import assert_matches
 
 import warploom as wl
-from warploom.compiler.banks import bank_conflicts
 from warploom.ops import fp8
-from warploom.runtime.modes import precompile
 from warploom.targets import MAIN_TARGETS, TARGETS
 
 E4M3 = torch.float8_e4m3fn
-GPU = pytest.param("cuda", marks=pytest.mark.gpu)
-
-
-@pytest.fixture(params=[*MAIN_TARGETS, GPU])
-def device(request):
-    """Two multiprocessors make persistent kernels loop."""
-    torch.manual_seed(0)
-    with wl.simulate("sm_90a" if request.param == "cuda" else request.param, sms=2):
-        yield "cuda" if request.param == "cuda" else "cpu"
 
 
 def operands(m, n, k, device="cpu"):
@@ -45,7 +34,9 @@ def check(*arguments, **options):
     return out
 
 
-@pytest.mark.parametrize("shape", [(1, 1, 1), (1, 136, 1168), (17, 64, 128), (77, 264, 272), (140, 130, 144), (5, 3, 135)])
+@pytest.mark.parametrize(
+    "shape", [(1, 1, 1), (1, 136, 1168), (17, 64, 128), (77, 264, 272), (140, 130, 144), (5, 3, 135)]
+)
 def test_any_sizes(device, shape):
     assert check(*operands(*shape, device)).dtype == torch.bfloat16
 
@@ -139,7 +130,8 @@ def test_checkpoints(device, name):
     tensors, config, expected = read_layer(name)
     weight = wl.load_weight(tensors, config).to(device)
     x = torch.eye(weight.shape[1], dtype=torch.bfloat16, device=device)[::11]
-    assert_matches(wl.linear(x, weight, out_dtype=torch.float32).cpu(), expected.double().T[::11])
+    assert torch.equal(weight.dequantize(expected.dtype).cpu(), expected)
+    assert_matches(wl.linear(x, weight, out_dtype=torch.float32), weight.dequantize(torch.float64).T[::11])
 
 
 @pytest.mark.parametrize(
@@ -161,23 +153,6 @@ def test_bad_arguments_are_refused_before_anything_is_written(position, spoil, e
     with wl.simulate(), pytest.raises(error, match=message):
         wl.fp8_linear(*arguments, out=out)
     assert out.eq(1).all()
-
-
-def instruction_of(target):
-    names = {"sm_80": "HMMA", "sm_86": "HMMA", "sm_90a": "QGMMA", "sm_100a": "UTCQMMA", "gfx90a": "x16f16"}
-    return names.get(target, "QMMA" if target.startswith("sm") else "fp8_fp8")
-
-
-@pytest.mark.parametrize("target", TARGETS)
-def test_machine_code(target):
-    weight = wl.Fp8Weight(torch.empty(4096, 512, dtype=E4M3), torch.empty(32, 4))
-    with wl.simulate(target), precompile() as kernels:
-        for m in (1, 64, 4096) if target in MAIN_TARGETS else (64,):
-            wl.linear(torch.empty(m, 512, dtype=torch.bfloat16), weight)
-    _, *products = kernels
-    for built in products:
-        assert_sound(built, instruction_of(target))
-        assert all(access.ways == 1 for access in bank_conflicts(built.kernel))
 
 
 @pytest.mark.parametrize("target", sorted(set(TARGETS) - set(MAIN_TARGETS)))

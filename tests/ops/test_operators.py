@@ -27,7 +27,11 @@ def weight(kind, device, n=64, k=K):
 
 
 @pytest.mark.parametrize("name", ["matmul", "linear", "int4_linear", "fp8_weight_linear", "fp8_linear"])
-def test_opcheck(device, name):
+def test_opcheck(device, name, monkeypatch):
+    def same_bytes(a, b, **_):
+        return torch.equal(a.contiguous().view(torch.uint8), b.contiguous().view(torch.uint8))
+
+    monkeypatch.setattr(torch, "allclose", same_bytes)  # opcheck looks for mutation with it, and it lacks FP8
     x, bias = randn(3, K, device=device), randn(64, device=device)
     dense, int4, fp8 = (weight(kind, device) for kind in KINDS)
     arguments = {

@@ -9,15 +9,6 @@ import warploom as wl
 from warploom.ops.portable import describe, portable_product, tilings
 from warploom.pipeline import chiplet_order
 from warploom.runtime.arguments import target_of
-from warploom.targets import MAIN_TARGETS
-
-DEVICES = [*MAIN_TARGETS, pytest.param("cuda", marks=pytest.mark.gpu)]
-
-
-@pytest.fixture(params=DEVICES)
-def device(request):
-    with wl.simulate("sm_90a" if request.param == "cuda" else request.param):
-        yield torch.device("cuda:0" if request.param == "cuda" else "cpu")
 
 
 def integers(*shape, device, dtype=torch.float16):
@@ -35,7 +26,7 @@ def check(a, b, out, bias=None, tiling=None):
 def test_every_tiling(device, k):
     a, b, out = integers(1, 1, 70, k, device=device), integers(1, 1, 40, k, device=device), torch.empty(1, 1, 70, 40)
     out = out.to(device)
-    for tiling in tilings(describe(a, b, None, out, None), k, target_of(device)):
+    for tiling in tilings(describe(a, b, None, out, None), 40, k, target_of(a.device)):
         check(a, b, out, tiling=tiling)
 
 

@@ -64,8 +64,7 @@ class BlackwellGemm(PersistentGemm):
             for first in range(0, t.tile_y, t.piece):
                 total, (row, column) = self.piece(which, first), t.oriented(x, y + first)
                 if staged:
-                    outbox.put(self.epilogue(total, column), row, column, batch)
-                    outbox.send_rest()
+                    outbox.send(total, self.epilogue, row, column, batch)
                 elif t.split_k == 1:
                     self.store_global(self.out, self.epilogue(total, column), offsets=[batch, row, column])
                 else:

@@ -10,7 +10,7 @@ from warploom.kernels.persistent import SLAB, Tiling
 from warploom.lang.builtins import Builtins, Class
 from warploom.lang.values import RegisterTensor, cdiv
 from warploom.lang.views import GlobalTensor
-from warploom.pipeline import Epilogue, Outbox
+from warploom.pipeline import DeferredOutbox, Epilogue, Outbox
 
 REGISTERS = {2: (40, 232), 3: (32, 160)}  # of the producer's warpgroup and of each consumer, by the number of those
 
@@ -44,32 +44,34 @@ class Results(Class):
             self.inbox = Inbox(t.split_k - 1, SLAB, cdiv(t.tile_y, t.split_k), t.split_k, t.consumers, consumer)
         elif aligned:
             staging = self.shared_tensor(dtype=out.dtype, shape=[t.consumers, t.buffers, *t.oriented(SLAB, t.piece)])
-            self.outbox = Outbox(out, staging[consumer], t.oriented(SLAB, t.tile_y))
+            kind = DeferredOutbox if t.defer else Outbox
+            self.outbox = kind(out, staging[consumer], t.oriented(SLAB, t.tile_y))
 
     def put(self, sums: RegisterTensor, batch: Any, x: Any, y: Any) -> None:
         """`sums` is a slab, whose corner is at those rows of X and Y."""
         t = self.tiling
         if t.split_k > 1:  # such a cluster has one job
             for share, first in self.inbox.exchange(sums):
-                self._store(*self._finished(share, x, y + first), batch)
-        elif self.outbox is None:
-            self._store(*self._finished(sums, x, y), batch)
+                self._store(*self._turned(share, x, y + first), batch)
+            return
+        sums, row, column = self._turned(sums, x, y)
+        if self.outbox is None:
+            self._store(sums, row, column, batch)
+        elif isinstance(self.outbox, DeferredOutbox):
+            self.outbox.send_rest()
+            self.outbox.put(self.epilogue(sums, column), row, column, batch)
         else:
-            if t.defer:
-                self.outbox.send_rest()
-            self.outbox.put(*self._finished(sums, x, y), batch)
-            if not t.defer:
-                self.outbox.send_rest()
+            self.outbox.send(sums, self.epilogue, row, column, batch)
 
-    def _finished(self, sums: RegisterTensor, x: Any, y: Any) -> tuple[RegisterTensor, Any, Any]:
-        row, column = self.tiling.oriented(x, y)
-        return self.epilogue(sums.transpose() if self.tiling.swap else sums, column), row, column
+    def _turned(self, sums: RegisterTensor, x: Any, y: Any) -> tuple[RegisterTensor, Any, Any]:
+        """The sums and their corner, with the output's axes."""
+        return sums.transpose() if self.tiling.swap else sums, *self.tiling.oriented(x, y)
 
-    def _store(self, tile: RegisterTensor, row: Any, column: Any, batch: Any) -> None:
-        self.store_global(self.out, tile, offsets=[batch, row, column][-len(self.out.shape) :])
+    def _store(self, sums: RegisterTensor, row: Any, column: Any, batch: Any) -> None:
+        self.store_global(self.out, self.epilogue(sums, column), offsets=[batch, row, column][-len(self.out.shape) :])
 
     def send_deferred_piece(self) -> None:
-        if self.outbox is not None and self.tiling.defer:
+        if isinstance(self.outbox, DeferredOutbox):
             self.outbox.send_next()
 
     def close(self) -> None:

@@ -88,7 +88,9 @@ class Int4Kernel(Script):
         pair_words = tiles * TILE_N * types.pair_words
         self.scales = self.global_view(scales_ptr, dtype=uint32, shape=[groups, types.steps, pair_words])
         out_strides = [out_row_stride, 1 if types.out_aligned else out_column_stride]
-        self.out = self.global_view(out_ptr, dtype=types.out_dtype, shape=[m, n], strides=out_strides)
+        # The copies of a lone token must not be stored over the next block's.
+        rows = m if self.tiling.tokens > 1 else self.blockIdx.y + 1
+        self.out = self.global_view(out_ptr, dtype=types.out_dtype, shape=[rows, n], strides=out_strides)
         bias = self.global_view(bias_ptr, dtype=types.bias, shape=[n]) if types.bias else None
         self.epilogue = Epilogue(types.out_dtype, bias, types.activation)
         self.run()

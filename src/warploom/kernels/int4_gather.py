@@ -32,8 +32,8 @@ class Int4Gather(Script):
         self.allow_next_kernel()  # the product can prefetch its weights meanwhile
         self.wait_for_previous_kernel()
         if self.permuted:
-            order = self.global_view(columns_ptr, dtype=int32, shape=[padded_k])
-            columns = self.load_global(order, offsets=[first], shape=[WIDTH])
+            order = self.global_view(columns_ptr, dtype=int32, shape=[m, padded_k], strides=[0, 1])
+            columns = self.load_global(order, offsets=[token, first], shape=[self.tokens, WIDTH])
         else:
             columns = first + self.arange(WIDTH)
         tile = self.gather(x, [token + self.arange(self.tokens).unsqueeze(1), columns])

@@ -11,7 +11,6 @@ from warploom.dtypes import float32, uint32
 from warploom.kernels.int4_codes import PIECE, Codes
 from warploom.kernels.int4_common import Int4Kernel
 from warploom.lang.values import RegisterTensor, cdiv
-from warploom.layout import row_major
 from warploom.quant.packing import TILE_K, TILE_N, TILE_WORDS
 
 
@@ -25,13 +24,8 @@ class Int4Portable(Int4Kernel):
 
         x_view = self.global_view(self.x_ptr, dtype=types.dtype, shape=[self.m, self.k], strides=[self.x_stride, 1])
         x_tiles = self.shared_tensor(dtype=types.dtype, shape=[t.stages, t.slices, t.tokens, TILE_K])
-        words, scales = (
-            self.shared_tensor(dtype=uint32, shape=shape, layout=row_major(uint32, shape))
-            for shape in (
-                [t.stages, t.slices, t.warps * t.tiles, TILE_WORDS],
-                [t.stages, t.slices, types.steps, t.rows * types.pair_words],
-            )
-        )
+        words = self.shared_tensor(dtype=uint32, shape=[t.stages, t.slices, t.warps * t.tiles, TILE_WORDS])
+        scales = self.shared_tensor(dtype=uint32, shape=[t.stages, t.slices, types.steps, t.rows * types.pair_words])
         evict = "first" if t.tokens <= 16 else None  # one block of tokens reads each weight once
 
         def copy(chunk: Any, stage: Any, part: int) -> None:

@@ -79,8 +79,7 @@ class Int4Prefill(Int4Kernel):
             if outbox is None:
                 self.finish(total, token, row)
             else:
-                outbox.put(self.epilogue(by_token(total), row), token, row)
-                outbox.send_rest()
+                outbox.send(by_token(total), self.epilogue, token, row)
         if outbox is not None:
             outbox.close()
 

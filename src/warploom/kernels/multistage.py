@@ -27,7 +27,8 @@ class Tiling:
     k: int
     warps: int
     stages: int
-    store: str = "direct"
+    store: str = "direct"  # or through shared memory: "staged" by the threads, "bulk" by TMA
+    tma: bool = False  # for the loads
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,7 @@ class MultistageGemm(Script):
 
         total = self.accumulator([t.m, t.n])
         loads = along_k(a, top, t.m), along_k(b, left, t.n)
-        for a_tile, b_tile in pipelined(cdiv(k, t.k), *loads, stages=t.stages, dependent=True):
+        for a_tile, b_tile in pipelined(cdiv(k, t.k), *loads, stages=t.stages, dependent=True, tma=t.tma):
             self.gemm(a_tile, b_tile.transpose(), total)
         self.write(out, Epilogue(out.dtype, bias, known.activation)(total.read(), left), [*batch, top, left])
 

@@ -73,16 +73,15 @@ def _suits(t: Tiling, operands: Operands) -> bool:
         return False  # such an operand is loaded in strips of 64 rows
     if t.depth > 64 and tile_n // t.peers % 8:
         return False  # a share of several strips must be whole swizzle patterns
-    roomy = t.consumers < 3 or t.tile_y <= 128
-    return roomy or (operands.out_aligned and not operands.activation and not operands.bias)
+    return operands.out_aligned or t.consumers * t.tile_y <= 256  # masked stores need many registers
 
 
 def _completed(t: Tiling, operands: Operands) -> Tiling:
     size, stage = operands.out_dtype.nbytes, 2 * t.depth * (t.tile_x + t.tile_y)
     room = SHARED_BYTES // 2 if stage <= 20 << 10 and t.tile_y <= 16 else SHARED_BYTES  # half lets the next kernel in
-    # A tile held back takes half as many registers again, and an activation needs some too.
-    plain = operands.bias is None and operands.activation is None
-    defer = t.consumers == 2 and size == 2 and operands.out_aligned and (plain or t.tile_y <= 192)
+    # A tile held back takes half as many registers again, which a bias or an activation may need.
+    widest = 128 if operands.activation else 192 if operands.bias else 256
+    defer = t.consumers == 2 and size == 2 and operands.out_aligned and t.tile_y <= widest
     return filled(replace(t, defer=defer), stage, size, room)
 
 

@@ -51,7 +51,7 @@ DECODE = {
         (2, 4, 2, 2), (2, 7, 1, 1)],
 }  # fmt: skip
 # As (tokens, tiles, warps, slices).
-PORTABLE = [(16, 2, 1, 4), (16, 2, 2, 2), (16, 2, 4, 1), (32, 2, 2, 2), (32, 2, 4, 1), (64, 1, 4, 1), (64, 2, 4, 1)]
+PORTABLE = [(16, 2, 1, 4), (16, 2, 2, 2), (16, 2, 4, 1), (32, 2, 2, 2), (32, 2, 4, 1), (64, 1, 4, 1), (64, 1, 8, 1)]
 
 
 class Choice(NamedTuple):
@@ -61,6 +61,11 @@ class Choice(NamedTuple):
 
 def _stage_bytes(t: Tiling, operands: Operands) -> int:
     return t.slices * (2 * TILE_K * t.tokens + t.rows * (TILE_K // 2 + 4 * operands.steps * operands.pair_words))
+
+
+def _parts_bytes(t: Tiling) -> int:
+    """Where the warps and blocks that divided K add their sums."""
+    return 4 * t.slices * t.rows * max(t.tokens, MMA_TOKENS) * (t.slices * t.splits > 1)
 
 
 def _stages(t: Tiling, operands: Operands, target: Target, most: int, taken: int = 0) -> int:
@@ -74,9 +79,8 @@ def _decode(operands: Operands, target: Target) -> Iterator[Tiling]:
             t = Tiling(tokens, tiles, warps, 0, slices, splits, blocks)
             if tokens > 16 if blocks == 2 else tokens < 16 and t.rows < 64:
                 continue
-            inbox = 4 * slices * t.rows * max(tokens, MMA_TOKENS) * (slices * splits > 1)
             most = 2 if blocks == 2 and slices == 1 else round(RING_BYTES / (t.rows * slices * TILE_K // 2))
-            yield replace(t, stages=_stages(t, operands, target, most, inbox))
+            yield replace(t, stages=_stages(t, operands, target, most, _parts_bytes(t)))
 
 
 def _prefill(operands: Operands, target: Target) -> Iterator[Tiling]:
@@ -92,14 +96,16 @@ def _prefill(operands: Operands, target: Target) -> Iterator[Tiling]:
         t = Tiling(tokens, tiles, warps, 0, splits=splits, blocks_per_sm=blocks)
         alone = _stages(t, operands, target, 6)
         staged = _stages(t, operands, target, 6, warps // 4 * 2 * STAGING_BYTES)
-        affordable = splits == 1 and operands.out_aligned and staged >= min(alone, 4)
-        yield replace(t, stages=staged, staged=True) if affordable else replace(t, stages=alone)
+        if splits == 1 and operands.out_aligned and staged >= min(alone, 3):
+            yield replace(t, stages=staged, staged=True)
+        elif tokens * t.rows <= 96 * 192 or (operands.out_aligned and not operands.activation):
+            yield replace(t, stages=alone)  # finishing a whole tile at once takes many registers
 
 
 def _portable(operands: Operands, target: Target) -> Iterator[Tiling]:
     for tokens, tiles, warps, slices in PORTABLE:
         t = Tiling(tokens, tiles, warps, 0, slices)
-        yield replace(t, stages=_stages(t, operands, target, 4))
+        yield replace(t, stages=_stages(t, operands, target, 4, _parts_bytes(t)))
 
 
 def _work(kind: type[Int4Kernel], t: Tiling) -> Work:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from functools import cache, lru_cache
+from functools import cache
 
 import torch
 
 from warploom.kernels.multistage import COMPACT, Matrix, MultistageGemm, Operands, Tiling
 from warploom.lang.values import cdiv
+from warploom.ops.choices import pick
 from warploom.runtime.arguments import FROM_TORCH
 from warploom.targets import Target
 
@@ -18,24 +19,33 @@ ALIGNED = (
     (64, 128, 64, 128), (128, 128, 64, 256),
 )  # fmt: skip
 CDNA = ((256, 128, 64, 512), (256, 256, 32, 512))  # two waves on each SIMD, so one loads while the other multiplies
+SMALLEST_TMA_STAGE = 16 << 10  # below this, cp.async is done before the copy engine has started
 UNALIGNED = ((16, 32, 64, 128), (32, 32, 32, 128), (64, 64, 32, 256))
 
 
-def tilings(operands: Operands, k: int, target: Target) -> list[Tiling]:
-    aligned = ALIGNED + CDNA if target.vendor == "amd" else ALIGNED
-    tiles = aligned if operands.a.aligned and operands.b.aligned else UNALIGNED
-    store = "direct" if target.vendor == "amd" else "staged"
-    return [Tiling(m, n, depth, threads // target.warp_size, 3, store) for m, n, depth, threads in tiles]
+def tilings(operands: Operands, n: int, k: int, target: Target) -> list[Tiling]:
+    """Tiles are cut down to a small N or K, since in a batch of small matrices padding is most of the work."""
+    amd, aligned = target.vendor == "amd", operands.a.aligned and operands.b.aligned
+    found = []
+    for rows, columns, depth, threads in UNALIGNED if not aligned else ALIGNED + CDNA * amd:
+        warps, store = threads // target.warp_size, "direct" if amd else "staged"
+        if aligned and not amd:
+            depth = min(depth, 32 if k <= 32 else 64 if k <= 64 else depth)
+            if 32 < n <= 56 < columns and rows == 16 * warps:
+                columns = cdiv(n, 8) * 8
+                store = (
+                    "bulk" if target.has("tma") and operands.out.aligned and operands.out.contiguous == -1 else store
+                )
+        tma = 2 * depth * (rows + columns) >= SMALLEST_TMA_STAGE and target.has("tma")
+        stages = min(4 if rows <= 32 else 3, max(1 if tma else 2, cdiv(k, depth)))
+        found.append(Tiling(rows, columns, depth, warps, stages, store, tma))
+    return list(dict.fromkeys(found))
 
 
-def microseconds(t: Tiling, batches: int, m: int, n: int, k: int, target: Target) -> float:
+def _traffic(t: Tiling, batches: int, m: int, n: int, k: int, target: Target) -> int:
+    """The bytes that the busiest multiprocessor moves."""
     blocks = batches * cdiv(m, t.m) * cdiv(n, t.n)
-    return cdiv(blocks, target.sms) * (cdiv(k, t.k) * t.k * (t.m + t.n) * 2 + 4 * t.m * t.n) / 50e3
-
-
-@lru_cache(maxsize=4096)
-def choose(operands: Operands, batches: int, m: int, n: int, k: int, target: Target) -> Tiling:
-    return min(tilings(operands, k, target), key=lambda tiling: microseconds(tiling, batches, m, n, k, target))
+    return cdiv(blocks, target.sms) * (cdiv(k, t.k) * t.k * (t.m + t.n) * 2 + 4 * t.m * t.n)
 
 
 @cache
@@ -73,5 +83,6 @@ def portable_product(
     """`a` is [..., M, K], `b` is [..., N, K] and `out` is [..., M, N], with the same leading axes and any strides."""
     (*batches, m, n), k = out.shape, a.shape[-1]
     operands = describe(a, b, bias, out, activation)
-    kernel = _kernel(tiling or choose(operands, math.prod(batches), m, n, k, target), operands)
+    ranked = sorted(tilings(operands, n, k, target), key=lambda t: _traffic(t, math.prod(batches), m, n, k, target))
+    kernel = _kernel(tiling or pick(ranked), operands)
     kernel(a, *_geometry(a), b, *_geometry(b), out, *_geometry(out), out if bias is None else bias)

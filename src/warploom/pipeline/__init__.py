@@ -2,9 +2,20 @@
 
 from warploom.pipeline.epilogue import Epilogue
 from warploom.pipeline.loop import Load, pipelined
-from warploom.pipeline.outbox import Outbox
+from warploom.pipeline.outbox import DeferredOutbox, Outbox
 from warploom.pipeline.ring import Cursor, Ring
 from warploom.pipeline.schedule import banded_tile, chiplet_order
 from warploom.pipeline.split_k import sum_over_cluster
 
-__all__ = ["Cursor", "Epilogue", "Load", "Outbox", "Ring", "banded_tile", "chiplet_order", "pipelined", "sum_over_cluster"]
+__all__ = [
+    "Cursor",
+    "DeferredOutbox",
+    "Epilogue",
+    "Load",
+    "Outbox",
+    "Ring",
+    "banded_tile",
+    "chiplet_order",
+    "pipelined",
+    "sum_over_cluster",
+]

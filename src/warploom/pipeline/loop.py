@@ -24,14 +24,15 @@ class Load(NamedTuple):
     offsets: Callable[[Any], Sequence[Any]]
 
 
-def pipelined(steps: Any, *loads: Load, stages: int = 4, dependent: bool = False) -> Iterator[Tiles]:
+def pipelined(steps: Any, *loads: Load, stages: int = 4, dependent: bool = False, tma: bool = True) -> Iterator[Tiles]:
     """Gives each step a shared tile for each load, while those of later steps are on their way.
 
     The body may read the tiles and start one `gemm` on them. After the loop all products are complete, the group is in
-    step and the tiles' memory is free. `stages` is cut to what fits. With `dependent`, the loop first warms L2 and then
-    calls `wait_for_previous_kernel` and `allow_next_kernel`.
+    step and the tiles' memory is free. `stages` is cut to what fits. With `dependent`, the loop begins with
+    `wait_for_previous_kernel` and ends with `allow_next_kernel`. Without `tma` it does not use the copy engine, which
+    takes longer to start than small tiles take to copy.
     """
-    yield from _Loop(steps, [_Operand(*load) for load in loads], stages, dependent).run()
+    yield from _Loop(steps, [_Operand(*load) for load in loads], stages, dependent, tma).run()
 
 
 class _Operand(Class):
@@ -57,13 +58,13 @@ class _Operand(Class):
 
 
 class _Loop(Class):
-    def __init__(self, steps: Any, operands: list[_Operand], stages: int, dependent: bool) -> None:
+    def __init__(self, steps: Any, operands: list[_Operand], stages: int, dependent: bool, tma: bool) -> None:
         if not operands:
             raise CompileError("a pipelined loop needs at least one `Load`")
         self.steps, self.operands, self.dependent = steps, operands, dependent
         aligned = all(operand.aligned for operand in operands)
         whole_warps = self.num_threads % self.target.warp_size == 0
-        self.bulk = whole_warps and self.target.has("tma") and all(operand.suits_tma for operand in operands)
+        self.bulk = tma and whole_warps and self.target.has("tma") and all(operand.suits_tma for operand in operands)
         stage_bytes = sum(operand.nbytes for operand in operands) + BARRIER_BYTES * self.bulk
         stages = max(1, min(constant_int(stages, "`stages`", 1), self.shared_bytes_left // stage_bytes))
         self.asynchronous = aligned and self.target.has("cp.async") and stages > 1
@@ -87,6 +88,8 @@ class _Loop(Class):
             yield from self._by_async_copies()
         else:
             yield from self._through_registers()
+        if self.dependent:
+            self.allow_next_kernel()
         self.sync()
         for tiles in self.tiles:
             self.free_shared(tiles)
@@ -98,12 +101,13 @@ class _Loop(Class):
         return [operand.as_declared(tile) for operand, tile in self._stage(stage)]
 
     def _follow_previous_kernel(self) -> None:
-        if self.bulk:
-            for step in range(min(self.stages, self.steps)):
+        """Only the first blocks start early enough to gain by warming L2."""
+        block, grid = self.blockIdx, self.gridDim
+        if self.bulk and block.z == 0 and block.y * grid.x + block.x < 2 * self.target.sms:
+            for step in range(min(2, self.steps)):
                 for operand, tile in self._stage(0):
                     self.tma.prefetch(like=tile, **operand.place(step))
         self.wait_for_previous_kernel()
-        self.allow_next_kernel()
 
     def _by_copy_engine(self, ring: Ring) -> Iterator[Tiles]:
         """The first warp also produces. A stage is refilled one step late, so that a product is always in flight."""

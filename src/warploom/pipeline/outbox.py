@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from warploom.dtypes import int32
@@ -10,9 +10,11 @@ from warploom.lang.builtins import Class
 from warploom.lang.values import RegisterTensor
 from warploom.lang.views import GlobalTensor, SharedTensor
 
+Finish = Callable[[RegisterTensor, Any], RegisterTensor]
+
 
 class Outbox(Class):
-    """Holds a tile of `shape` in registers, and sends it a piece at a time, so that it can leave during the next one.
+    """Sends tiles of `shape` a piece at a time.
 
     `staging` is `[buffers, *piece]`, for this group alone. `out` is a matrix, or a batch of them.
     """
@@ -21,11 +23,42 @@ class Outbox(Class):
         self.out, self.staging = out, staging
         self.buffers, self.rows, self.columns = staging.shape
         self.corners = [(i, j) for i in range(0, shape[0], self.rows) for j in range(0, shape[1], self.columns)]
+        self.buffer: int32 = 0
+
+    def send(self, sums: RegisterTensor, finish: Finish, row: Any, column: Any, batch: Any = 0) -> None:
+        """Each piece goes through `finish(piece, its first column)`, which so needs few registers."""
+        for i, j in self.corners:
+            self._store(finish(self._piece(sums, i, j), column + j), [batch, row + i, column + j])
+
+    def close(self) -> None:
+        """Shared memory must outlive the stores that read it."""
+        self.tma.wait_group(0, read=True)
+
+    def _piece(self, tile: RegisterTensor, i: int, j: int) -> RegisterTensor:
+        return tile[i : min(i + self.rows, tile.shape[0]), j : j + self.columns]
+
+    def _store(self, piece: RegisterTensor, offsets: list[Any]) -> None:
+        staging = self.staging[self.buffer, : piece.shape[0]]
+        self.tma.wait_group(self.buffers - 1, read=True)
+        self.sync()
+        self.store_shared(staging, piece)
+        self.fence.proxy_async()
+        self.sync()
+        with self.single_thread():
+            self.tma.shared_to_global(staging, self.out, offsets[-len(self.out.shape) :])
+            self.tma.commit_group()
+        self.buffer = (self.buffer + 1) % self.buffers
+
+
+class DeferredOutbox(Outbox):
+    """Holds a finished tile in registers, so that it can leave while the next is summed."""
+
+    def __init__(self, out: GlobalTensor, staging: SharedTensor, shape: Sequence[int]) -> None:
+        Outbox.__init__(self, out, staging, shape)
         self.tile = self.register_tensor(dtype=out.dtype, shape=shape, init=0)
         self.batch: int32 = 0
         self.row: int32 = 0
         self.column: int32 = 0
-        self.buffer: int32 = 0
         self.sent: int32 = len(self.corners)
 
     def put(self, tile: RegisterTensor, row: Any, column: Any, batch: Any = 0) -> None:
@@ -34,33 +67,20 @@ class Outbox(Class):
 
     def send_next(self) -> None:
         if self.sent < len(self.corners):
-            for piece in self.static_range(len(self.corners)):  # registers have no run-time index
+            for piece, corner in enumerate(self.corners):  # registers have no run-time index
                 if self.sent == piece:
-                    self._send(piece)
+                    self._send(*corner)
             self.sent += 1
 
     def send_rest(self) -> None:
-        for piece in self.static_range(len(self.corners)):
+        for piece, corner in enumerate(self.corners):
             if self.sent <= piece:
-                self._send(piece)
+                self._send(*corner)
         self.sent = len(self.corners)
 
     def close(self) -> None:
-        """Sends what is left. Shared memory must outlive the stores that read it."""
         self.send_rest()
-        self.tma.wait_group(0, read=True)
+        Outbox.close(self)
 
-    def _send(self, piece: int) -> None:
-        i, j = self.corners[piece]
-        rows = min(self.rows, self.tile.shape[0] - i)
-        staging = self.staging[self.buffer, :rows]
-        self.tma.wait_group(self.buffers - 1, read=True)
-        self.sync()
-        self.store_shared(staging, self.tile[i : i + rows, j : j + self.columns])
-        self.fence.proxy_async()
-        self.sync()
-        offsets = [self.batch, self.row + i, self.column + j][-len(self.out.shape) :]
-        with self.single_thread():
-            self.tma.shared_to_global(staging, self.out, offsets)
-            self.tma.commit_group()
-        self.buffer = (self.buffer + 1) % self.buffers
+    def _send(self, i: int, j: int) -> None:
+        self._store(self._piece(self.tile, i, j), [self.batch, self.row + i, self.column + j])
