@@ -103,8 +103,26 @@ def choices(n):
     return [low, high, 12 // n if n else -1]
 
 
+def bounds_are_read_once(n):
+    total, stop = 0, n
+    for i in range(stop):
+        stop -= 1
+        i *= 2
+        total += i + stop
+    return [total, stop]
+
+
+def lists(n):
+    items = [n]
+    alias = items
+    items += [n - 1]
+    return [len(alias), any(alias), all(item > 0 for item in alias)]
+
+
 @on_both
-@pytest.mark.parametrize("function", [ranges, jumps, snapshots, unrolled, generators, choices])
+@pytest.mark.parametrize(
+    "function", [ranges, jumps, snapshots, unrolled, generators, choices, bounds_are_read_once, lists]
+)
 def test_control_flow_is_pythons(machine, function):
     def kernel(self, n: int32, out: ~int32):
         self.begin()

@@ -1,5 +1,7 @@
 """Arithmetic means what it means in Python, on constants, on run-time scalars and on tile elements."""
 
+import math
+
 import pytest
 import torch
 from machines import Machine, also_on_host, on_both
@@ -66,6 +68,20 @@ def test_real_operators(machine):
 
     for x in -7.5, 2.5:
         assert machine.result(kernel, x, 7, shape=13, dtype=torch.float32).tolist() == real_forms(x, 7)
+
+
+def transcendentals(x):
+    return [math.exp(x), math.exp2(x), math.log(x), math.sqrt(x)]
+
+
+@on_both
+def test_math_takes_run_time_values(machine):
+    def kernel(self, x: float32, n: int32, out: ~float32):
+        self.begin()
+        self.record(out, *transcendentals(x), *transcendentals(n))
+
+    out = machine.result(kernel, 2.5, 3, shape=8, dtype=torch.float32)
+    assert out.tolist() == pytest.approx(transcendentals(2.5) + transcendentals(3))
 
 
 @on_both

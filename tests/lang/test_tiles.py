@@ -86,6 +86,35 @@ def test_axes_and_slices(machine):
     assert machine.result(kernel, 1, shape=len(expected)).tolist() == expected.tolist()
 
 
+def test_a_slice_may_start_at_a_variable():
+    def kernel(self, n: int32, out: ~int32):
+        self.begin()
+        x, at = self.arange(16), 0
+        for _ in range(n):
+            at += 1
+            x[at * 4 : at * 4 + 4] = x[at * 4 - 4 : at * 4] * 2
+        self.write(out, x)
+
+    assert Machine("sm_80").result(kernel, 2, shape=16).tolist() == [
+        0,
+        1,
+        2,
+        3,
+        0,
+        2,
+        4,
+        6,
+        0,
+        4,
+        8,
+        12,
+        12,
+        13,
+        14,
+        15,
+    ]
+
+
 @on_both
 def test_a_small_tile_is_a_private_array(machine):
     def kernel(self, n: int32, out: ~int32):

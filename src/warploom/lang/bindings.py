@@ -7,11 +7,12 @@ or thread group, but was bound outside it, is first moved into a `Cell`: storage
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any
 
 from warploom.dtypes import DataType
 from warploom.errors import CompileError
-from warploom.ir.core import Assign, Let
+from warploom.ir.core import Assign, Check, Let
 from warploom.ir.expr import Var
 from warploom.lang.context import builder
 from warploom.lang.hardware import Barrier, Barriers
@@ -35,8 +36,14 @@ class ScalarCell(Cell):
         builder().emit(Let(self.var, coerce(scalar(value), self.var.dtype)))
 
     def read(self) -> Scalar:
-        snapshot = Var.naming(self.var.name, self.var)  # later assignments must not change what was read
-        builder().emit(Let(snapshot, self.var))
+        """A snapshot, which later assignments do not change. Reads in a row share one, so that they can cancel."""
+        b = builder()
+        recent = takewhile(lambda done: isinstance(done, Let | Check) and done.span == b.span, reversed(b.block))
+        for statement in recent:
+            if isinstance(statement, Let) and statement.var.value is self.var:
+                return Scalar(statement.var)
+        snapshot = Var.naming(self.var.name, self.var)
+        b.emit(Let(snapshot, self.var))
         return Scalar(snapshot)
 
     def write(self, value: Any) -> None:
@@ -162,6 +169,7 @@ class Frame:
     scopes: list[dict[str, Any]] = field(default_factory=lambda: [{}])
     types: dict[str, DataType] = field(default_factory=dict)  # from annotations
     ended: set[str] = field(default_factory=set)  # names whose block is over
+    shadowed: set[str] = field(default_factory=set)  # where Python would now have a finished loop's last index
     loops: list[Any] = field(default_factory=list)
     on_yield: Any = None
 
@@ -169,6 +177,8 @@ class Frame:
         return next((scope for scope in reversed(self.scopes) if name in scope), None)
 
     def read(self, name: str) -> Any:
+        if name in self.shadowed:
+            raise CompileError(f"`{name}` was reused as a loop's index, which has ended: give the index a new name")
         if (scope := self.scope_of(name)) is not None:
             return scope[name].read() if isinstance(scope[name], Cell) else scope[name]
         if name in self.ended:
@@ -179,8 +189,9 @@ class Frame:
             raise CompileError(f"name `{name}` is not defined")
         return self.outer[name]
 
-    def write(self, name: str, value: Any) -> None:
-        scope = self.scope_of(name)
+    def write(self, name: str, value: Any, local: bool = False) -> None:
+        scope = None if local else self.scope_of(name)
+        self.shadowed.discard(name)
         if scope is None or scope is self.scopes[-1]:
             self.scopes[-1][name] = named(name, value)
         elif isinstance(scope[name], Cell):
@@ -190,6 +201,15 @@ class Frame:
                 f"`{name}` holds {scope[name]!r}, which cannot change inside a run-time loop, branch or thread group: "
                 "use a new name, or keep an index in a variable"
             )
+
+    def end_scope(self) -> None:
+        for name in self.scopes.pop():
+            if self.scope_of(name) is None:
+                self.ended.add(name)
+                self.shadowed.discard(name)
+                self.types.pop(name, None)
+            else:
+                self.shadowed.add(name)
 
     def carry(self, names: list[str]) -> None:
         """Moves these names into cells, ahead of a run-time block that assigns them."""

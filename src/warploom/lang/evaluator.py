@@ -5,12 +5,13 @@ from __future__ import annotations
 import ast
 import builtins
 import inspect
+import math
 import operator
 from collections import ChainMap
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from itertools import islice
 from types import MethodType
 from typing import Any
@@ -49,14 +50,20 @@ def _extreme(which: Any) -> Callable[..., Any]:
     return lambda *values: reduce(lambda a, b: operate(which, a, b), values[0] if len(values) == 1 else values)
 
 
-# Python's builtins, for when an argument is a run-time value.
+# Python's own functions, for when an argument is a run-time value.
 RUN_TIME_BUILTINS: dict[Any, Any] = {
     min: _extreme(op.MIN),
     max: _extreme(op.MAX),
+    any: lambda values: reduce(operator.or_, (value != 0 for value in values)),
+    all: lambda values: reduce(operator.and_, (value != 0 for value in values)),
     range: Range.of,
     int: lambda value: value.to(t.int32 if value.dtype.is_float else t.promote(value.dtype, t.int32)),
     float: lambda value: value.to(t.promote(value.dtype, t.float32)),
     bool: lambda value: value.to(t.boolean),
+    math.exp: partial(operate, op.EXP),
+    math.exp2: partial(operate, op.EXP2),
+    math.log: partial(operate, op.LOG),
+    math.sqrt: partial(operate, op.SQRT),
 }
 MUTATORS = {"append", "extend", "insert", "pop", "remove", "clear", "update", "add", "sort", "reverse", "setdefault"}
 

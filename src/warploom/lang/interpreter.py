@@ -111,12 +111,10 @@ class Interpreter(Evaluator):
 
     def bind(self, target: ast.expr, value: Any, local: bool = False) -> None:
         match target:
-            case ast.Name(name) if local:
-                self.frame.scopes[-1][name] = named(name, value)
             case ast.Name(name):
-                if name in self.frame.types and isinstance(value, Scalar | int | float):
+                if not local and name in self.frame.types and isinstance(value, Scalar | int | float):
                     value = Scalar(coerce(value, self.frame.types[name]))
-                self.frame.write(name, value)
+                self.frame.write(name, value, local)
             case ast.Tuple(targets) | ast.List(targets):
                 self.unpack(targets, list(value), local)
             case ast.Attribute(owner, name):
@@ -157,7 +155,11 @@ class Interpreter(Evaluator):
                 owner, key = self.value(owner_node), self.value(key_node)
                 self.set_item(owner, key, operator(self.item(owner, key), self.value(expression)))
             case _:
-                self.bind(target, detached(operator(self.value(target), self.value(expression))))
+                old, operand = self.value(target), self.value(expression)
+                if type(old) is list and operator is OPERATORS[ast.Add] and (id(old), "") in self.births:
+                    self.call(old.extend, operand)  # as in Python, its other names see the change
+                else:
+                    self.bind(target, detached(operator(old, operand)))
 
     def set_attribute(self, owner: Any, name: str, value: Any, dtype: DataType | None = None) -> None:
         held = vars(owner).get(name)
@@ -200,10 +202,7 @@ class Interpreter(Evaluator):
         with self.builder.into(block), suppress(Leave):  # it was emitted as a jump, and the rest of the block is dead
             yield
         frame.loops.pop()
-        for name in frame.scopes.pop():
-            if frame.scope_of(name) is None:
-                frame.ended.add(name)
-                frame.types.pop(name, None)
+        frame.end_scope()
 
     def branch(self, node: ast.If) -> None:
         test = self.value(node.test)

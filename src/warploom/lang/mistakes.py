@@ -22,6 +22,8 @@ _USES = {
 }
 _ELSEWHERE = {
     "threadIdx": "a kernel describes a block, so use tiles, `self.arange` and thread groups",
+    "cuda": "layouts are inferred, or built with `wl.layout`",
+    "clc": "for a persistent kernel, step through the tiles by `self.gridDim.x`",
     "T": "use `.transpose()`",
     "astype": "use `.to(dtype)`",
 }

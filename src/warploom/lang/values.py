@@ -97,7 +97,7 @@ class Value:
         raise CompileError(f"{self!r} is not known when compiling, but a constant is needed here")
 
     def __float__(self) -> float:
-        raise CompileError(f"Python's `math` cannot take {self!r}: use `self.sqrt`, `self.exp` and the like")
+        raise CompileError(f"this needs a Python number, not {self!r}: use `self.floor`, `self.exp` and the like")
 
     def __index__(self) -> int:
         raise CompileError(f"{self!r} cannot index a list or set a size: loop with `static_range` for a constant index")
