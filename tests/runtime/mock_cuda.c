@@ -7,7 +7,7 @@
 #define BASE (1l << 40)
 static __thread intptr_t contexts[8];
 static __thread int depth;
-static int allowed_shared[2], allowed_large_clusters[2];
+static int allowed_shared[2];
 
 int mock_device(void) { return contexts[depth] ? contexts[depth] - BASE : -1; }
 void mock_set_device(int device) { contexts[depth] = BASE + device; }
@@ -45,7 +45,6 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* 
 CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
   int device = (intptr_t)function - BASE;
   if (attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) allowed_shared[device] = value;
-  else if (attribute == CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED) allowed_large_clusters[device] = value;
   else return CUDA_ERROR_INVALID_VALUE;
   return 0;
 }
@@ -92,7 +91,7 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* c, CUfunction function, void** p
       dependent = a->value.programmaticStreamSerializationAllowed;
     else return CUDA_ERROR_INVALID_VALUE;
   }
-  if (x * y * z > 8 && !allowed_large_clusters[mock_device()]) return CUDA_ERROR_INVALID_CLUSTER_SIZE;
+  if (x * y * z > 8) return CUDA_ERROR_INVALID_CLUSTER_SIZE;
   const CUtensorMap* map = parameters[4];
   LOG("{\"call\": \"launch\", \"device\": %d, \"stream\": %lu, \"grid\": [%u, %u, %u], \"block\": [%u, %u, %u], "
       "\"shared\": %u, \"cluster\": [%u, %u, %u], \"dependent\": %u, \"map\": %lu, \"bit85\": %lu, " ARGUMENTS_FORMAT "}\n",

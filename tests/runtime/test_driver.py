@@ -154,7 +154,7 @@ def test_a_refusal_names_the_kernel_and_restores_the_device(mock):
 
 
 @only_cuda
-@pytest.mark.parametrize("cluster", [(1, 1, 1), (2, 3, 1), (8, 1, 2)])
+@pytest.mark.parametrize("cluster", [(1, 1, 1), (2, 3, 1), (4, 1, 2)])
 @pytest.mark.parametrize("dependent", [False, True])
 def test_launch_attributes(mock, cluster, dependent):
     mock.bind(cluster=cluster, dependent=dependent)([A, B])

@@ -20,7 +20,7 @@ _CORE = ("warploom.lang", "warploom.layout", "warploom.ir", "warploom.dtypes", "
 @lru_cache(maxsize=64)
 def _definitions(source: str) -> dict[tuple[str, int], ast.FunctionDef]:
     found = (node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.FunctionDef))
-    return {(node.name, (node.decorator_list or [node])[0].lineno): node for node in found}
+    return {(node.name, min((d.lineno for d in node.decorator_list), default=node.lineno)): node for node in found}
 
 
 def definition(function: Any) -> ast.FunctionDef | None:

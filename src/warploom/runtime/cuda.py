@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from ctypes import byref, c_int, c_uint, c_uint64, c_void_p
@@ -23,7 +22,6 @@ from warploom.runtime.parameters import Parameters
 
 # From cuda.h, under their names there less the prefix.
 FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
-FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED = 14
 LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION = 4
 LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 6
 STREAM_CAPTURE_MODE_RELAXED = 2
@@ -32,8 +30,6 @@ TENSOR_MAP_SWIZZLE = {0: 0, 32: 1, 64: 2, 128: 3}
 TENSOR_MAP_INTERLEAVE_NONE = 0
 TENSOR_MAP_L2_PROMOTION_L2_256B = 3
 TENSOR_MAP_FLOAT_OOB_FILL_NONE = 0  # zeros
-
-_PORTABLE_CLUSTER_BLOCKS = 8
 
 
 class _LaunchAttribute(ctypes.Structure):
@@ -142,7 +138,7 @@ class _EncodedMap:
 
 
 def _load(image: bytes, name: str, launch: Launch, device: int) -> c_void_p:
-    """The kernel on a device, loaded once, and allowed the shared memory and cluster size of this launch."""
+    """The kernel on a device, loaded once, and allowed the shared memory of this launch."""
     driver = _driver()
     with _loading, _on(device), _relaxed_capture():
         if (image, name, device) not in _functions:
@@ -156,9 +152,6 @@ def _load(image: bytes, name: str, launch: Launch, device: int) -> c_void_p:
             status = driver.cuFuncSetAttribute(function.handle, attribute, launch.shared_bytes)
             _check(status, f"give {name} {launch.shared_bytes} bytes of shared memory")
             function.shared_bytes = launch.shared_bytes
-        if math.prod(launch.cluster) > _PORTABLE_CLUSTER_BLOCKS:
-            status = driver.cuFuncSetAttribute(function.handle, FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1)
-            _check(status, f"give {name} clusters of {launch.cluster}")
     return function.handle
 
 
