@@ -127,3 +127,11 @@ def test_to_moves_every_tensor(kind):
 def test_bad_arguments_are_named(arguments, error, message):
     with pytest.raises(error, match=message):
         quantize(*arguments)
+
+
+@pytest.mark.parametrize("kind", ["int4", "fp8"])
+def test_the_default_device_does_not_matter(kind):
+    weight = torch.randn(24, 200)
+    with torch.device("meta"):
+        elsewhere = quantize(weight, kind).dequantize()
+    assert torch.equal(elsewhere, quantize(weight, kind).dequantize())

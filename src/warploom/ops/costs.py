@@ -36,6 +36,7 @@ class Rates(NamedTuple):
 
     launch: float
     alone: float  # more, if the next kernel cannot start beside this one
+    crowding: float  # if it can, and few multiprocessors are free, some get two of its blocks: the share that this adds
     cluster: float
     step: float
     multiply: float
@@ -48,6 +49,7 @@ class Rates(NamedTuple):
     missing: float  # more, when it is out of range
     l2: float  # a megabyte, for the whole chip
     memory: float
+    reread: float  # the share that `b` costs again when several clusters want it at once
     latency: float  # of a load
     tile: float
     store: float  # 64 x 64 results, while the tensor cores idle
@@ -105,8 +107,10 @@ class Menu(Generic[T]):
             turns * steps * throughput + between,
             waves * steps * slowest(serial, r.latency / (w.stages - 1)) + between,
             r.l2 * fetched,
-            r.memory * batches * (k * (m * a_size + n * b_size) + out_size * m * n) / 1e6,
+            r.memory * batches * (k * (m * a_size + n * b_size * (1 + r.reread * (rows > 1))) + out_size * m * n) / 1e6,
         )
         alone = w.fits == np.minimum(turns, w.resident)
+        crowded = ~alone & (jobs * cluster > 0.85 * sms * waves)
+        streaming *= 1 + r.crowding * crowded
         fixed = r.launch + r.alone * alone + r.cluster * (cluster > 1) + r.last_store * area + finish
         return np.where(np.ceil(k / w.depth) < w.splits, np.inf, fixed + streaming)

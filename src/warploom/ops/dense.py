@@ -101,7 +101,7 @@ def _loadable(tensor: Tensor) -> bool:
 
 def _dispatch(a: Tensor, b: Tensor, bias: Tensor | None, out: Tensor, activation: str | None, target: Target) -> None:
     (*outer, batches, m, n), k = out.shape, a.shape[-1]
-    large = k > 0 and (batches == 1 or (min(m, n) >= 128 and k >= 128))
+    large = k > 0 and (batches == 1 or (min(m, n) >= 128 and k > 128))
     persistent = large and not outer and _loadable(a) and _loadable(b)
     if persistent and target.has("wgmma"):
         hopper.hopper_product(a, b, bias, out, activation, target)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
@@ -12,49 +13,23 @@ from warploom.ops.costs import Menu, Rates
 from warploom.ops.persistent import SHARED_BYTES, filled, work
 
 RATES = Rates(
-    launch=0.88,
-    alone=0.114,
-    cluster=0.0131,
-    step=0.0163,
-    multiply=0.00226,
-    narrow_multiply=0.03,
-    arithmetic=0.000829,
-    serial_multiply=0.355,
-    serial_arithmetic=0.00165,
-    read=0.00522,
-    load=0.00797,
-    missing=0.00523,
-    l2=0.0559,
-    memory=0.321,
-    latency=0.543,
-    tile=0.277,
-    store=0.148,
-    last_store=0.0247,
-    reduce=0.625,
-    reduce_area=0.703,
-    sharpness=2.55,
-)
+    launch=1.18, alone=0.102, crowding=0.0178, cluster=0.00551, step=0.0548, multiply=0.00406, narrow_multiply=0.03,
+    arithmetic=0.000821, serial_multiply=0.705, serial_arithmetic=0.00214, read=0.00409, load=0.00244, missing=0.00925,
+    l2=0.0721, memory=0.29, reread=0.0377, latency=0.501, tile=0.311, store=0.188, last_store=0.00552, reduce=0.422,
+    reduce_area=0.662, sharpness=2.3,
+)  # fmt: skip
 
 
 def _shapes() -> Iterator[Tiling]:
-    for width in 8, 16, 32:
-        for consumers, blocks in (1, 2), (1, 4), (2, 2):
-            yield from (Tiling(consumers, width, blocks * BLOCK, swap=True, split_k=splits) for splits in (1, 2))
-    for consumers, width in (1, 48), (1, 64), (1, 96), (2, 48), (2, 64), (2, 96):
-        yield from (Tiling(consumers, width, 2 * BLOCK, swap=True, split_k=splits) for splits in (1, 2))
+    for splits in 1, 2:
+        yield Tiling(1, 8, 4 * BLOCK, swap=True, split_k=splits)
+        for consumers, width in itertools.product((1, 2), (8, 16, 32, 48, 64, 96)):
+            yield Tiling(consumers, width, 2 * BLOCK, swap=True, split_k=splits)
     for width in 32, 56, 64, 96, 128:
         t = Tiling(1, width, 2 * BLOCK)
         yield from (t, replace(t, peers=2), replace(t, split_k=2)) if width % 16 == 0 else [t]
-    for consumers, slabs, width in (
-        (2, 1, 96),
-        (2, 1, 128),
-        (2, 1, 160),
-        (2, 1, 192),
-        (2, 2, 96),
-        (2, 2, 128),
-        (3, 1, 128),
-    ):
-        yield from (Tiling(consumers, width, BLOCK, slabs=slabs, peers=peers) for peers in (1, 2))
+    for consumers, slabs, width in (2, 1, 96), (2, 1, 128), (2, 1, 160), (2, 1, 192), (2, 2, 128), (3, 1, 128):
+        yield Tiling(consumers, width, BLOCK, slabs=slabs)
 
 
 def _completed(t: Tiling, operands: Fp8Operands) -> Tiling:
@@ -63,7 +38,7 @@ def _completed(t: Tiling, operands: Fp8Operands) -> Tiling:
     stage = t.depth * (t.tile_x + t.tile_y) + scales
     # A shallow ring streams better, and half of the memory lets the next kernel in.
     room = SHARED_BYTES if t.tile_y > 16 or not t.swap else SHARED_BYTES // 2 if t.depth <= 256 else 170 << 10
-    return filled(t, stage, operands.out_dtype.nbytes, room)
+    return filled(t, stage, operands.out_dtype.nbytes, room, enough=3)
 
 
 @cache

@@ -18,37 +18,20 @@ from warploom.targets import Target
 
 # Widths of Y for one, two and three consumers, without and with the swap.
 WIDTHS = {
-    False: {1: (32, 64, 96, 128), 2: (64, 112, 128, 160, 192, 224, 256)},
+    False: {1: (32, 64, 96, 128), 2: (112, 128, 192, 224, 256)},
     True: {
         1: (8, 16, 24, 32, 48, 64, 80, 96, 112, 128),
         2: (32, 48, *range(64, 257, 16), 168, 200),
-        3: (64, 96, 128, 144, 160, 176, 200),
+        3: (64, 128, 144, 160, 176, 200),
     },
 }
 
 RATES = Rates(
-    launch=0.0512,
-    alone=0.0651,
-    cluster=0.0945,
-    step=0.00836,
-    multiply=0.015,
-    narrow_multiply=0.03,
-    arithmetic=0.001,
-    serial_multiply=0.144,
-    serial_arithmetic=0.005,
-    read=0.00312,
-    load=0.00157,
-    missing=0.0194,
-    l2=0.0852,
-    memory=0.299,
-    latency=0.753,
-    tile=1.52,
-    store=0.0407,
-    last_store=0.00821,
-    reduce=1.43,
-    reduce_area=0.5,
-    sharpness=2.85,
-)
+    launch=0.067, alone=0.034, crowding=0.0102, cluster=0.533, step=0.00713, multiply=0.0158, narrow_multiply=0.03,
+    arithmetic=0.001, serial_multiply=0.19, serial_arithmetic=0.005, read=0.000674, load=0.00111, missing=0.0123,
+    l2=0.0536, memory=0.291, reread=0.0178, latency=0.443, tile=2.03, store=0.0288, last_store=0.0562, reduce=0.909,
+    reduce_area=1.09, sharpness=2.28,
+)  # fmt: skip
 
 _kernel = cache(HopperGemm)
 
@@ -63,7 +46,7 @@ def _shapes() -> Iterator[Tiling]:
                     yield t
                     if width >= 64:
                         yield replace(t, peers=2)
-                    if consumers == 1 and swap:
+                    if consumers == 1 and swap and (width > 16 or depth == 256):
                         yield from (replace(t, split_k=splits) for splits in ((2, 4) if width in (16, 64) else (2,)))
 
 

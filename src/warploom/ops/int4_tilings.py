@@ -17,28 +17,11 @@ from warploom.quant.packing import TILE_K
 from warploom.targets import Target
 
 RATES = Rates(
-    launch=0.198,
-    alone=0.544,
-    cluster=0.017,
-    step=0.00908,
-    multiply=0.0118,
-    narrow_multiply=0.021,
-    arithmetic=0.0102,
-    serial_multiply=0.309,
-    serial_arithmetic=0.0017,
-    read=0.00556,
-    load=0.00248,
-    missing=0.0096,
-    l2=0.0843,
-    memory=0.276,
-    latency=0.588,
-    tile=1.61,
-    store=0.109,
-    last_store=0.0768,
-    reduce=1.64,
-    reduce_area=0.394,
-    sharpness=3.29,
-)
+    launch=0.107, alone=0.662, crowding=0.0403, cluster=0.00903, step=0.00879, multiply=0.0118, narrow_multiply=0.0144,
+    arithmetic=0.00947, serial_multiply=0.148, serial_arithmetic=0.00114, read=0.00433, load=0.00154, missing=0.0137,
+    l2=0.0618, memory=0.261, reread=0.553, latency=0.613, tile=1.38, store=0.22, last_store=0.0229, reduce=1.52,
+    reduce_area=0.433, sharpness=2.84,
+)  # fmt: skip
 
 RESERVED_BYTES = 1536  # of a block's shared memory: the driver's part, barriers and alignment
 RING_BYTES = 64 << 10  # of weights: a deeper ring streams worse

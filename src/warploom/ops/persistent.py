@@ -19,8 +19,9 @@ MOST_STAGES = 12
 PREFETCH_BYTES = 4e6  # of weights, which come to L2 while the previous kernel ends
 
 
-def filled(t: Tiling, stage_bytes: int, out_size: int, room: int = SHARED_BYTES) -> Tiling:
-    """The tiling with the size of its output's pieces chosen, and as many stages as then fit."""
+def filled(t: Tiling, stage_bytes: int, out_size: int, room: int, enough: int = MOST_STAGES) -> Tiling:
+    """The tiling with the size of its output's pieces chosen, and as many stages as then fit. Smaller pieces leave
+    more slowly, so they are taken only for the sake of stages, and only until there are `enough` of those."""
 
     def stages(piece: int) -> int:
         staging = 4 * t.tile_y if t.split_k > 1 else t.buffers * piece * out_size
@@ -28,7 +29,9 @@ def filled(t: Tiling, stage_bytes: int, out_size: int, room: int = SHARED_BYTES)
 
     # A piece of rows may be cut short at the end of the tile. One of columns is swizzled, and may not.
     lengths = [nbytes // out_size for nbytes in (128, 64, 32, 16)]
-    piece = max([min(p, t.tile_y) for p in lengths if t.swap or t.tile_y % p == 0][:2], key=stages)
+    piece = max(
+        [min(p, t.tile_y) for p in lengths if t.swap or t.tile_y % p == 0][:2], key=lambda p: min(stages(p), enough)
+    )
     return replace(t, stages=stages(piece), piece=piece)
 
 

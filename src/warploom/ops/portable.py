@@ -19,7 +19,6 @@ ALIGNED = (
     (64, 128, 64, 128), (128, 128, 64, 256),
 )  # fmt: skip
 CDNA = ((256, 128, 64, 512), (256, 256, 32, 512))  # two waves on each SIMD, so one loads while the other multiplies
-SMALLEST_TMA_STAGE = 16 << 10  # below this, cp.async is done before the copy engine has started
 UNALIGNED = ((16, 32, 64, 128), (32, 32, 32, 128), (64, 64, 32, 256))
 
 
@@ -30,13 +29,15 @@ def tilings(operands: Operands, n: int, k: int, target: Target) -> list[Tiling]:
     for rows, columns, depth, threads in UNALIGNED if not aligned else ALIGNED + CDNA * amd:
         warps, store = threads // target.warp_size, "direct" if amd else "staged"
         if aligned and not amd:
+            if k <= 128 and rows > 64:
+                continue  # writing is most of the work, and many small blocks keep more of it in flight
             depth = min(depth, 32 if k <= 32 else 64 if k <= 64 else depth)
             if 32 < n <= 56 < columns and rows == 16 * warps:
                 columns = cdiv(n, 8) * 8
                 store = (
                     "bulk" if target.has("tma") and operands.out.aligned and operands.out.contiguous == -1 else store
                 )
-        tma = 2 * depth * (rows + columns) >= SMALLEST_TMA_STAGE and target.has("tma")
+        tma = min(rows, columns, depth) >= 64 and target.has("tma")  # smaller tiles arrive sooner by cp.async
         stages = min(4 if rows <= 32 else 3, max(1 if tma else 2, cdiv(k, depth)))
         found.append(Tiling(rows, columns, depth, warps, stages, store, tma))
     return list(dict.fromkeys(found))

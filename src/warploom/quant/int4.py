@@ -121,7 +121,7 @@ class Int4Codes:
 
 def _arrange(groups: Tensor, group_size: int) -> tuple[int, int, Tensor, Tensor | None]:
     """Lay K out so that no step straddles two groups: (step, group size, steps in each group, `Int4Weight.columns`)."""
-    in_order = torch.arange(len(groups))
+    in_order = torch.arange(len(groups), device=groups.device)
     sorted_groups, order = groups.sort(stable=True)
     sizes = groups.bincount()
     if torch.equal(sorted_groups, group_of(in_order, group_size)):
@@ -134,6 +134,6 @@ def _arrange(groups: Tensor, group_size: int) -> tuple[int, int, Tensor, Tensor 
     positions = in_order + (padding.cumsum(0) - padding)[sorted_groups]
     if torch.equal(order, in_order) and torch.equal(positions, in_order):
         return step, group_size, steps_per_group, None
-    columns = torch.full((cdiv(int(positions[-1]) + 1, TILE_K) * TILE_K,), -1, dtype=torch.int32)
+    columns = torch.full((cdiv(int(positions[-1]) + 1, TILE_K) * TILE_K,), -1, dtype=torch.int32, device="cpu")
     columns[positions] = order.int()
     return step, group_size, steps_per_group, columns

@@ -111,7 +111,7 @@ def _groups(tensors: Tensors, key: str, k: int, scheme: Scheme, stored: int) -> 
         raise CheckpointError(f"tensor {key!r} names groups {first} to {last}, but there are scales for {stored}")
     # A shard of a reordered K holds parts of more groups than it could fill. Whole groups of another size are no shard.
     largest = int(groups.bincount().max())
-    regular = is_group_size(largest) and torch.equal(groups, torch.arange(k) // largest)
+    regular = is_group_size(largest) and torch.equal(groups, torch.arange(k, device=groups.device) // largest)
     return groups, stored if largest <= scheme.group_size and not regular else count
 
 

@@ -91,7 +91,7 @@ def target_of(device: torch.device) -> Target:
 def as_buffer(name: str, tensor: torch.Tensor) -> Buffer:
     size, axes = tensor.element_size(), list(zip(tensor.shape, tensor.stride(), strict=True))
     nbytes = size * (1 + sum((length - 1) * stride for length, stride in axes)) if math.prod(tensor.shape) else 0
-    data = torch.empty(0, dtype=torch.uint8).set_(
+    data = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(
         tensor.untyped_storage(), tensor.storage_offset() * size, (nbytes,), (1,)
     )
     owned = None
