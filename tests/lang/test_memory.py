@@ -56,7 +56,7 @@ def test_dims_and_indices_choose_the_axes_of_a_tile(machine):
 def test_an_untyped_pointer_takes_any_tensor(machine):
     def kernel(self, raw: void_p, out: ~int32):
         self.begin()
-        self.write(out, self.load_global(self.global_view(raw + 4, dtype=uint8, shape=[8]), offsets=[0], shape=[8]))
+        self.write(out, self.load_global(self.global_view(6 + raw - 2, dtype=uint8, shape=[8]), offsets=[0], shape=[8]))
 
     x = torch.tensor([1.0, -2.5, 3e9])
     assert machine.result(kernel, x, shape=8).tolist() == x.view(torch.uint8)[4:].tolist()

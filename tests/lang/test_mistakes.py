@@ -132,6 +132,7 @@ BEYOND_ANY_GPU = {
     "for i in self.range(999, unroll='all'):\n    for j in self.range(999, unroll='all'): x += 1": "counting the loops",
     "y = [x for _ in range(10**9)]": "more than 4096 values",
     "y = sum(range(10**12))": "more than 4096 values",
+    "y = x[n, n]": "at most 256 values: index shared memory",
     "y = x ** 10**9": "from 0 to 64",
     "y = self.mbarrier.alloc([1] * 10**5)": "from 1 to 1024",
     "self.mbarrier.arrive(self.mbarrier.alloc(2), count=10**9)": "from 1 to 2",
@@ -171,6 +172,10 @@ def test_a_mistake_shows_its_line_and_a_remedy(statements):
 def test_an_instruction_that_the_target_lacks(target, statements, feature):
     message = refusal(statements, target)
     assert message.startswith(f"{target} has no") and f"`self.target.has('{feature}')`" in message
+
+
+def test_amd_has_no_library_of_float64_functions():
+    assert "convert with `.to(wl.float32)`" in refusal("x += self.exp(x.to(wl.float64))", "gfx942")
 
 
 def test_a_mistake_in_a_function_shows_the_calls_that_led_to_it():

@@ -86,6 +86,16 @@ def test_axes_and_slices(machine):
     assert machine.result(kernel, 1, shape=len(expected)).tolist() == expected.tolist()
 
 
+def test_a_conditional_expression_broadcasts_its_sides():
+    def kernel(self, n: int32, out: ~float32):
+        self.begin()
+        x = self.arange(4)
+        self.write(out, x / 2 if n > 0 else x[:, None] + x)
+
+    for n, expected in (1, [[0, 0.5, 1, 1.5]] * 4), (0, [[i + j for j in range(4)] for i in range(4)]):
+        assert Machine("sm_80").result(kernel, n, shape=[4, 4], dtype=torch.float32).tolist() == expected
+
+
 def test_a_slice_may_start_at_a_variable():
     def kernel(self, n: int32, out: ~int32):
         self.begin()

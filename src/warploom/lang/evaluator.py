@@ -22,9 +22,9 @@ from warploom.ir import operators as op
 from warploom.ir.builder import Builder
 from warploom.ir.core import Block, If, Let
 from warploom.lang import mistakes, source
-from warploom.lang.bindings import CarriedList, Cell, Frame, make_cell, named, scalar, stored
+from warploom.lang.bindings import CarriedList, Cell, Frame, ScalarCell, named, scalar, stored
 from warploom.lang.control import MAX_UNROLL, Range
-from warploom.lang.values import RegisterTensor, Scalar, Value, common_type, operate, select, to_expr
+from warploom.lang.values import RegisterTensor, Value, common_shape, common_type, operate, select, to_expr
 
 MAX_CALL_DEPTH = 40
 
@@ -364,11 +364,11 @@ class Evaluator:
         if all(isinstance(statement, Let) for block in branch.blocks for statement in block):
             b.block += [*branch.then, *branch.otherwise]
             return select(test, *values)
-        tile = next((value for value in values if isinstance(value, RegisterTensor)), None)
-        dtype = common_type(*values)
-        cell = make_cell("chosen", Scalar(to_expr(0, dtype)) if tile is None else RegisterTensor(dtype, tile.shape))
+        dtype, shape = common_type(*values), common_shape(*values)
+        is_tile = any(isinstance(value, RegisterTensor) for value in values)
+        result = RegisterTensor(dtype, shape) if is_tile else ScalarCell("chosen", 0, dtype)
         b.emit(branch)
         for value, block in zip(values, branch.blocks, strict=True):
             with b.into(block):
-                cell.write(value)
-        return cell.read()
+                (result.write if isinstance(result, Cell) else result.assign)(value)
+        return result.read() if isinstance(result, Cell) else result

@@ -135,7 +135,7 @@ class RegisterTensor(Value):
 
     def assign(self, value: Any) -> None:
         """Overwrites the tile with a value that broadcasts to it."""
-        if _broadcast(self, value) != self.shape:
+        if common_shape(self, value) != self.shape:
             raise CompileError(f"cannot assign {value!r} to {self!r}: it must broadcast to that shape")
         emit(tiles.Compute, self.expr, coerce(value, self.dtype))
 
@@ -192,9 +192,11 @@ class RegisterTensor(Value):
     def tolist(self) -> list[Any]:
         if math.prod(self.shape) > MAX_PRIVATE_ARRAY:
             raise CompileError(f"{self!r} is too large to unpack: the limit is {MAX_PRIVATE_ARRAY} elements")
-        return [self[i] if len(self.shape) == 1 else self[i].tolist() for i in range(self.shape[0])]
+        return [self[i] if len(self.shape) == 1 else self[i].tolist() for i in range(len(self))]
 
     def __len__(self) -> int:
+        if not self.shape:
+            raise CompileError(f"{self!r} has no axes: `.item()` gives its value")
         return self.shape[0]
 
     def __iter__(self) -> Any:
@@ -232,13 +234,19 @@ class RegisterTensor(Value):
 
     def _for_offsets(self, offsets: list[Expr], box: Sequence[int], action: Callable[[tuple[int, ...]], None]) -> None:
         """Registers have no run-time addresses, so a run-time offset becomes a branch for each value it can take."""
-        axis = next((axis for axis, offset in enumerate(offsets) if not isinstance(offset, Const)), None)
-        if axis is None:
+        choices = {
+            axis: range(0, self.shape[axis] - box[axis] + 1, offset.multiple)
+            for axis, offset in enumerate(offsets)
+            if not isinstance(offset, Const)
+        }
+        if not choices:
             return action(tuple(offset.bounds[0] for offset in offsets))
-        choices = range(0, self.shape[axis] - box[axis] + 1, offsets[axis].multiple)
-        if len(choices) > MAX_PRIVATE_ARRAY:
-            raise CompileError(f"a run-time index into {self!r} may take at most {MAX_PRIVATE_ARRAY} values")
-        for choice in choices:
+        if math.prod(map(len, choices.values())) > MAX_PRIVATE_ARRAY:
+            raise CompileError(
+                f"a run-time index into {self!r} may take at most {MAX_PRIVATE_ARRAY} values: index shared memory"
+            )
+        axis = min(choices)
+        for choice in choices[axis]:
             branch = If(offsets[axis].equals(choice), [])
             builder().emit(branch)
             with builder().into(branch.then):
@@ -336,7 +344,7 @@ def coerce(value: Any, dtype: DataType) -> Expr:
     return to_expr(value, dtype)
 
 
-def _broadcast(*values: Any) -> tuple[int, ...]:
+def common_shape(*values: Any) -> tuple[int, ...]:
     shapes = [value.shape for value in values if isinstance(value, Value)]
     try:
         return tuple(np.broadcast_shapes(*shapes))
@@ -352,7 +360,7 @@ def elementwise(function: Callable[..., Expr], *values: Any) -> Any:
     value = function(*(to_expr(value) for value in values))
     if not any(isinstance(operand, RegisterTensor) for operand in values):
         return Scalar(value if value.depth < MAX_DEPTH else builder().let("value", value))
-    result = RegisterTensor(value.dtype, _broadcast(*values))
+    result = RegisterTensor(value.dtype, common_shape(*values))
     emit(tiles.Compute, result.expr, value)
     return result
 
@@ -370,6 +378,8 @@ def operate(operator: Operator, *values: Any) -> Any:
     elif dtype is t.boolean and operator not in (op.AND, op.OR, op.XOR, op.NOT, op.EQ, op.NE):
         dtype = t.int32
     operands = [to_expr(value, dtype) for value in values]
+    if dtype is t.float64 and operator in (op.EXP, op.EXP2, op.LOG) and builder().target.vendor == "amd":
+        raise CompileError(f"{builder().target} has no `{operator}` in float64: convert with `.to(wl.float32)`")
     if isinstance(last := values[-1], int) and not dtype.is_float:
         if operator in (op.FLOOR_DIV, op.MOD) and last == 0:
             raise CompileError("this divides by a constant 0: guard it with an `if`")

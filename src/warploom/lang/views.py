@@ -30,6 +30,11 @@ class Pointer:
         size = 1 if self.dtype is None else self.dtype.nbytes
         return replace(self, offset=self.offset + cast(index_expr(elements, wide=True), int64) * size)
 
+    def __sub__(self, elements: Any) -> Pointer:
+        return self + -Scalar(index_expr(elements, wide=True))
+
+    __radd__ = __add__
+
     def __repr__(self) -> str:
         return f"the pointer `{self.base.name}`"
 
