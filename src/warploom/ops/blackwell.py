@@ -18,7 +18,6 @@ from warploom.ops.choices import pick
 from warploom.ops.persistent import MOST_STAGES, SHARED_BYTES, count_jobs, describe, launch_persistent
 from warploom.targets import Target
 
-
 _tile = partial(Tiling, consumers=1, slabs=2, depth=64)  # one warpgroup stores the 128 rows of a tcgen05 product
 SHAPES = (
     *(_tile(tile_y=width) for width in (64, 128, 192, 256)),
