@@ -1,0 +1,156 @@
+"""The checker's mutation test: breaks each piece of synchronisation in the examples and the library, one at a time.
+
+    python benchmarks/mutants.py [--only TEXT] [--sample N]
+
+A mutant is one change at one line of one kernel, made in every launch that reaches the line. It must be reported in
+some launch, or else leave every result as it was and have its reason in `harmless.py`. Otherwise the test fails.
+"""
+
+from __future__ import annotations
+
+import argparse
+import random
+import re
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from harmless import reason_for
+from mutations import mutated, mutations
+from rich.console import Console
+from rich.progress import track
+from workloads import Workload, examples, library
+
+import warploom as wl
+from warploom.errors import Span
+from warploom.ir.core import Statement, walk
+from warploom.isa.mbarrier import BarrierWait
+from warploom.runtime import modes
+from warploom.runtime.arguments import as_buffer
+from warploom.runtime.built import BuiltKernel
+from warploom.runtime.call import Call
+
+FAILURES = ("missed", "unexplained")
+SYNCHRONISES = re.compile(r"\.(sync|arrive\w*|\w*wait\w*|\w*commit\w*|proxy_async|fence|\w+_semaphore|alloc)\(")
+
+
+class Mutant(NamedTuple):
+    kernel: str
+    span: Span | None
+    change: str
+
+    def chain(self) -> Iterator[Span]:
+        span = self.span
+        while span is not None:
+            yield span
+            span = span.caller
+
+    def __str__(self) -> str:
+        lines = [f"{span.place} `{span.text}`" for span in self.chain()]
+        return f"{self.kernel}: {self.change} at {' from '.join(lines) or 'entry'}"
+
+
+class Trial(NamedTuple):
+    """A mutant in one launch."""
+
+    before: Call
+    digest: int  # of the tensors, as the kernel itself leaves them
+    changes: dict[Statement, Statement | None]
+    seconds: float
+
+
+def collect(workloads: Iterable[Workload]) -> tuple[dict[Mutant, list[Trial]], list[str]]:
+    """Runs the kernels as they are. Returns their mutants, and the errors of any that fail even so."""
+    errors = []
+    trials: dict[Mutant, list[Trial]] = defaultdict(list)
+
+    def on_call(call: Call) -> None:
+        built, before, start = call.lower(), call.cloned(), time.process_time()
+        executed: dict[Statement, list[int]] = {}
+
+        def observe(warp: Any, instruction: Statement) -> None:
+            parities = executed.setdefault(instruction, [])
+            parities += [warp.uniform(instruction.parity)] if isinstance(instruction, BarrierWait) else []
+
+        call.simulate(built, observe)
+        changes: dict[Mutant, dict[Statement, Statement | None]] = defaultdict(dict)
+        name = workload.name if workload.name.endswith(".py") else call.name
+        for statement in filter(executed.__contains__, walk(built.kernel.body)):
+            for change, new in mutations(statement, executed[statement]):
+                changes[Mutant(name, statement.span, change)][statement] = new
+        digest, seconds = _digest(call), time.process_time() - start
+        for mutant, own in changes.items():
+            trials[mutant].append(Trial(before, digest, own, seconds))
+
+    torch.manual_seed(0)
+    for workload in workloads:
+        with wl.simulate(workload.target, sms=workload.sms), modes.setting(modes.INTERCEPTOR, on_call):
+            try:
+                workload.run()
+            except wl.Error as error:
+                errors.append(f"{workload.name} on {workload.target} with sms={workload.sms}: {error}")
+    return trials, errors
+
+
+def judge(mutant: Mutant, trials: list[Trial]) -> str:
+    """The class of the error that reports it, or "harmless", or one of `FAILURES`."""
+    same = True
+    for before, digest, changes, _ in sorted(trials, key=lambda trial: trial.seconds):
+        call = before.cloned()
+        try:
+            call.simulate(BuiltKernel(mutated(call.lower().kernel, changes), strict=False))
+        except wl.SimulationError as error:
+            return type(error).__name__
+        same &= _digest(call) == digest
+    return "missed" if not same else "harmless" if reason_for(str(mutant)) else "unexplained"
+
+
+def _digest(call: Call) -> int:
+    return hash(tuple(bytes(as_buffer(*named).data) for named in call.arguments.tensors.items()))
+
+
+def unreached(mutants: Iterable[Mutant]) -> Iterator[Span]:
+    """The lines of the library that synchronise, and that no launch ran."""
+    reached = {(span.file, span.line) for mutant in mutants for span in mutant.chain()}
+    for folder in "kernels", "pipeline":
+        for path in sorted(Path(wl.__file__).with_name(folder).glob("*.py")):
+            for number, line in enumerate(path.read_text().splitlines(), 1):
+                if SYNCHRONISES.search(line) and (str(path), number) not in reached:
+                    yield Span(str(path), number)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--only", default="", help="the workloads whose name has this, such as int4 or examples")
+    parser.add_argument("--sample", type=int, help="this many mutants, drawn with a fixed seed")
+    options, console = parser.parse_args(), Console(stderr=True)
+    workloads = [workload for workload in (*examples(), *library(shortlists=True)) if options.only in workload.name]
+    trials, errors = collect(track(workloads, "Running the kernels", console=console, transient=True))
+    for error in errors:
+        print(f"unmutated   {error}", flush=True)
+    mutants = random.Random(0).sample(list(trials), min(options.sample, len(trials))) if options.sample else trials
+
+    counts: dict[str, Counter[str]] = defaultdict(Counter)
+    reasons: Counter[str | None] = Counter()
+    for mutant in track(mutants, "Running the mutants", console=console, transient=True):
+        verdict = judge(mutant, trials[mutant])
+        counts[mutant.kernel][verdict] += 1
+        reasons[reason_for(str(mutant))] += verdict == "harmless"
+        if not verdict.endswith("Error"):
+            print(f"{verdict:12}{mutant}", flush=True)
+    counts["all"] = sum(counts.values(), Counter())
+    for kernel, verdicts in counts.items():
+        print(f"{kernel:40}{verdicts.total():5}  {', '.join(f'{n} {name}' for name, n in sorted(verdicts.items()))}")
+    print(f"in {len({id(trial.before) for own in trials.values() for trial in own})} launches")
+    for span in () if options.only else unreached(trials):
+        print(f"not reached: {span.place} `{span.text}`")
+    for reason, count in (+reasons).most_common():
+        print(f"{count:5} {reason}")
+    raise SystemExit(bool(errors) or any(counts["all"][verdict] for verdict in FAILURES))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,105 @@
+"""Small problems that between them take every example and library kernel through its synchronisation."""
+
+from __future__ import annotations
+
+import runpy
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+import warploom as wl
+from warploom.ops import choices
+from warploom.runtime.modes import INTERCEPTOR, setting
+from warploom.targets import MAIN_TARGETS
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+class Workload(NamedTuple):
+    name: str
+    target: str
+    sms: int
+    run: Callable[[], object]
+
+
+def examples() -> Iterator[Workload]:
+    for path in sorted(EXAMPLES.rglob("*.py")):
+        module, name = runpy.run_path(str(path)), str(path.relative_to(EXAMPLES.parent))
+        for target in module.get("TARGETS", MAIN_TARGETS):
+            yield Workload(name, target, 2, partial(module["main"], "cpu"))
+            if "SquaredRelu" in module:  # its own K is too short to go round the stages
+                yield Workload(name, target, 2, partial(_long_epilogue, module["SquaredRelu"]()))
+
+
+def _long_epilogue(kernel: wl.Script) -> None:
+    kernel(8, 8, 648, _halves(8, 648), _halves(648, 8), _halves(8), _halves(8, 8))
+
+
+def _halves(*shape: int) -> torch.Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0)).half()
+
+
+def dense(m: int, n: int, k: int) -> object:
+    return wl.linear(_halves(m, k), _halves(n, k))
+
+
+def batched(m: int, n: int, k: int) -> object:
+    return wl.matmul(_halves(2, m, k), _halves(2, k, n))
+
+
+def int4(m: int, n: int, k: int) -> object:
+    return wl.linear(_halves(m, k), wl.quantize(_halves(n, k), "int4", group_size=128))
+
+
+def fp8(m: int, n: int, k: int) -> object:
+    return wl.linear(_halves(m, k), wl.quantize(_halves(n, k), "fp8"))
+
+
+def flatmm(m: int, n: int, k: int) -> object:
+    x, w = (_halves(rows, k).to(torch.float8_e4m3fnuz) for rows in (m, n))
+    scales = torch.ones(k // 128, m), torch.ones(k // 128, n // 128)
+    return wl.compat.flatmm_a8w8_blockscale(x, w, *scales, torch.empty(m, n, dtype=torch.float16))
+
+
+# (product, M, N, K, target, multiprocessors). A small chip makes blocks persist, and a large one makes them split K.
+PRODUCTS = (
+    (dense, 264, 520, 520, "sm_90a", 2),
+    (dense, 520, 776, 328, "sm_90a", 4),
+    (dense, 8, 520, 2056, "sm_90a", 2),
+    (dense, 136, 131, 261, "sm_90a", 2),
+    (dense, 8, 128, 4096, "sm_90a", 132),
+    (dense, 264, 520, 520, "sm_100a", 2),
+    (dense, 8, 520, 2056, "sm_100a", 2),
+    *((batched, 40, 72, 520, target, 2) for target in MAIN_TARGETS),
+    *((dense, 20, 35, 261, target, 2) for target in MAIN_TARGETS),
+    (int4, 3, 520, 4096, "sm_90a", 2),
+    (int4, 3, 128, 4096, "sm_90a", 132),
+    (int4, 136, 392, 1024, "sm_90a", 2),
+    (int4, 40, 128, 4096, "sm_90a", 132),
+    *((int4, 24, 136, 1024, target, 2) for target in ("sm_80", "sm_100a", "gfx942")),
+    (fp8, 136, 520, 1024, "sm_90a", 2),
+    (fp8, 8, 520, 2048, "sm_90a", 2),
+    (fp8, 8, 128, 4096, "sm_90a", 132),
+    *((fp8, 24, 72, 1024, target, 2) for target in ("sm_80", "sm_100a", "gfx942")),
+    (flatmm, 24, 128, 1024, "gfx942", 2),
+)
+
+
+def library(shortlists: bool) -> Iterator[Workload]:
+    """With `shortlists`, in each configuration that tuning would try, and not only in the cost model's favourite."""
+    for product, m, n, k, target, sms in PRODUCTS:
+        run, offered = partial(product, m, n, k), []
+        if shortlists:
+            with wl.simulate(target, sms=sms), setting(choices._OFFERED, offered):
+                with setting(INTERCEPTOR, lambda call: None):
+                    run()
+        for choice in offered or [None]:
+            yield Workload(f"{product.__name__} {m}x{n}x{k}", target, sms, partial(_configured, run, choice))
+
+
+def _configured(run: Callable[[], object], choice: str | None) -> None:
+    with setting(choices.WANTED, choice):
+        run()
