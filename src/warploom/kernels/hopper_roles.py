@@ -52,23 +52,29 @@ class Results(Class):
         t = self.tiling
         if t.split_k > 1:  # such a cluster has one job
             for share, first in self.inbox.exchange(sums):
-                self._store(*self._turned(share, x, y + first), batch)
-            return
-        sums, row, column = self._turned(sums, x, y)
-        if self.outbox is None:
-            self._store(sums, row, column, batch)
-        elif isinstance(self.outbox, DeferredOutbox):
-            self.outbox.send_rest()
-            self.outbox.put(self.epilogue(sums, column), row, column, batch)
+                self._store(share, batch, x, y + first)
+        elif self.outbox is None:
+            self._store(sums, batch, x, y)
         else:
-            self.outbox.send(sums, self.epilogue, row, column, batch)
+            tile, row, column = self._turned(sums, x, y)
+            if isinstance(self.outbox, DeferredOutbox):
+                self.outbox.send_rest()
+                self.outbox.put(self.epilogue(tile, column), row, column, batch)
+            else:
+                self.outbox.send(tile, self.epilogue, row, column, batch)
 
     def _turned(self, sums: RegisterTensor, x: Any, y: Any) -> tuple[RegisterTensor, Any, Any]:
         """The sums and their corner, with the output's axes."""
         return sums.transpose() if self.tiling.swap else sums, *self.tiling.oriented(x, y)
 
-    def _store(self, sums: RegisterTensor, row: Any, column: Any, batch: Any) -> None:
-        self.store_global(self.out, self.epilogue(sums, column), offsets=[batch, row, column][-len(self.out.shape) :])
+    def _store(self, sums: RegisterTensor, batch: Any, x: Any, y: Any) -> None:
+        """A branch round each piece stops ptxas from starting on all of them at once, and spilling."""
+        _, end = self.tiling.oriented(*self.out.shape[-2:])
+        for first in self.static_range(0, sums.shape[1], 32):
+            if y + first < end:
+                piece, row, column = self._turned(sums[:, first : min(first + 32, sums.shape[1])], x, y + first)
+                offsets = [batch, row, column][-len(self.out.shape) :]
+                self.store_global(self.out, self.epilogue(piece, column), offsets=offsets)
 
     def send_deferred_piece(self) -> None:
         if isinstance(self.outbox, DeferredOutbox):

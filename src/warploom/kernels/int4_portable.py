@@ -11,6 +11,7 @@ from warploom.dtypes import float32, uint32
 from warploom.kernels.int4_codes import PIECE, Codes
 from warploom.kernels.int4_common import Int4Kernel
 from warploom.lang.values import RegisterTensor, cdiv
+from warploom.layout import strided
 from warploom.quant.packing import TILE_K, TILE_N, TILE_WORDS
 
 
@@ -23,7 +24,11 @@ class Int4Portable(Int4Kernel):
         token, row = self.blockIdx.x % token_blocks * t.tokens, self.blockIdx.x // token_blocks * t.rows
 
         x_view = self.global_view(self.x_ptr, dtype=types.dtype, shape=[self.m, self.k], strides=[self.x_stride, 1])
-        x_tiles = self.shared_tensor(dtype=types.dtype, shape=[t.stages, t.slices, t.tokens, TILE_K])
+        # MFMA reads x 8 bytes at a time, which on 32 banks conflicts under any swizzle of 16-byte pieces.
+        x_shape, pitch = [t.stages, t.slices, t.tokens, TILE_K], TILE_K + 4
+        padded = strided(types.dtype, x_shape, [t.slices * t.tokens * pitch, t.tokens * pitch, pitch, 1])
+        x_layout = padded if self.target.name in ("gfx90a", "gfx942") else None
+        x_tiles = self.shared_tensor(dtype=types.dtype, shape=x_shape, layout=x_layout)
         words = self.shared_tensor(dtype=uint32, shape=[t.stages, t.slices, t.warps * t.tiles, TILE_WORDS])
         scales = self.shared_tensor(dtype=uint32, shape=[t.stages, t.slices, types.steps, t.rows * types.pair_words])
         evict = "first" if t.tokens <= 16 else None  # one block of tokens reads each weight once

@@ -13,7 +13,7 @@ from warploom.kernels.int4_codes import PIECE, by_token
 from warploom.kernels.int4_common import Int4Kernel, Stages
 from warploom.kernels.inbox import Inbox
 from warploom.lang.products import Accumulator
-from warploom.lang.values import cdiv
+from warploom.lang.values import RegisterTensor, cdiv
 from warploom.pipeline import Cursor, Outbox
 from warploom.quant.packing import TILE_K, TILE_N
 
@@ -82,6 +82,12 @@ class Int4Prefill(Int4Kernel):
                 outbox.send(by_token(total), self.epilogue, token, row)
         if outbox is not None:
             outbox.close()
+
+    def finish(self, total: RegisterTensor, token: Any, row: Any) -> None:
+        """A branch round each piece stops ptxas from starting on all of them at once, and spilling."""
+        for first in self.static_range(0, total.shape[1], 16):
+            if token + first < self.m:
+                Int4Kernel.finish(self, total[:, first : min(first + 16, total.shape[1])], token + first, row)
 
     def multiply(self, cursor: Cursor, first_tile: Any) -> Accumulator:
         t, stages = self.tiling, self.stages

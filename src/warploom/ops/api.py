@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import torch
 
 from warploom.ops import choices, operators, replay
+from warploom.ops.costs import FEW_ROWS, ROW_STEP
 from warploom.quant import Fp8Weight, Int4Weight
 from warploom.runtime.modes import precompile, setting
 
@@ -74,8 +75,7 @@ def warm_up(
         parts = [weight, bias] if isinstance(weight, Tensor) else [*vars(weight).values(), bias]
         return tuple((part.shape, part.dtype, part.device) if isinstance(part, Tensor) else part for part in parts)
 
-    # Tiles are multiples of 8 rows, so beyond the smallest M a choice changes only just past such a multiple.
-    counts = [*range(1, 17), *(m + step for m in range(16, max_rows, 8) for step in (1, 8))]
+    counts = [*range(1, FEW_ROWS), *range(FEW_ROWS, max_rows + ROW_STEP, ROW_STEP)]
     with precompile(), torch.no_grad():
         for weight, bias in {kind(*layer): layer for layer in layers}.values():
             n, k = weight.shape

@@ -9,6 +9,7 @@ import numpy as np
 
 T = TypeVar("T")
 
+FEW_ROWS, ROW_STEP = 32, 8  # beyond a few, M counts in steps, so that `warm_up` can find every choice
 UNIT = 64 * 64 * 16  # multiply-adds
 
 
@@ -78,6 +79,7 @@ class Menu(Generic[T]):
 
     def microseconds(self, batches: int, m: int, n: int, k: int, sms: int, r: Rates) -> Any:
         w: Any = self.columns
+        m = m if m <= FEW_ROWS else m + -m % ROW_STEP
         a_size, b_size, out_size = self.sizes
 
         def slowest(*limits: Any) -> Any:

@@ -54,9 +54,7 @@ def _suits(t: Tiling, operands: Operands) -> bool:
     tile_m, tile_n = t.oriented(t.tile_x, t.tile_y)
     if (not operands.a_along_k and tile_m % 64) or (not operands.b_along_k and tile_n // t.peers % 64):
         return False  # such an operand is loaded in strips of 64 rows
-    if t.depth > 64 and tile_n // t.peers % 8:
-        return False  # a share of several strips must be whole swizzle patterns
-    return operands.out_aligned or t.consumers * t.tile_y <= 256  # masked stores need many registers
+    return t.depth == 64 or tile_n // t.peers % 8 == 0  # a share of several strips must be whole swizzle patterns
 
 
 def _completed(t: Tiling, operands: Operands) -> Tiling:

@@ -81,14 +81,15 @@ def _prefill(operands: Operands, target: Target) -> Iterator[Tiling]:
         staged = _stages(t, operands, target, 6, warps // 4 * 2 * STAGING_BYTES)
         if splits == 1 and operands.out_aligned and staged >= min(alone, 3):
             yield replace(t, stages=staged, staged=True)
-        elif tokens * t.rows <= 96 * 192 or (operands.out_aligned and not operands.activation):
-            yield replace(t, stages=alone)  # finishing a whole tile at once takes many registers
+        else:
+            yield replace(t, stages=alone)
 
 
 def _portable(operands: Operands, target: Target) -> Iterator[Tiling]:
     for tokens, tiles, warps, slices in PORTABLE:
         t = Tiling(tokens, tiles, warps, 0, slices)
-        yield replace(t, stages=_stages(t, operands, target, 4, _parts_bytes(t)))
+        padding = 4 * 8 * slices * tokens  # of x's rows, on AMD
+        yield replace(t, stages=_stages(t, operands, target, 4, _parts_bytes(t) + padding))
 
 
 def _work(kind: type[Int4Kernel], t: Tiling) -> Work:
