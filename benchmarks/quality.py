@@ -6,12 +6,14 @@ FP8's rounding of activations.
 
 import argparse
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import warploom as wl
 from warploom.nn import Linear, from_pretrained, quantize_model
 
 TEXT = """\
@@ -45,27 +47,39 @@ def largest_error(expected, actual):
 RECIPES = [("fp8", 128), ("int4", 64), ("int4", 32)]
 
 
-def dequantize_layers(model: nn.Module) -> None:
+def dequantize_layers(model: nn.Module, targets: list[str]) -> None:
+    """The layers of the first block also run on each simulated target, with the activations that reach them."""
     for name, layer in list(model.named_modules()):
         if isinstance(layer, Linear):
             dense = nn.Linear(layer.in_features, layer.out_features, device="meta")
             dense.weight, dense.bias = nn.Parameter(layer.weight.dequantize(torch.float32)), layer.bias
             model.set_submodule(name, dense)
+            for target in targets if ".0." in name else ():
+                dense.register_forward_hook(partial(simulate_layer, name, layer, target))
+
+
+def simulate_layer(name: str, layer: Linear, target: str, dense: nn.Module, inputs: tuple, _: torch.Tensor) -> None:
+    x = inputs[0][0, :24].bfloat16()
+    with wl.simulate(target):
+        out, expected = layer(x), dense.forward(x.float())
+    print(f"{name}, {layer.weight} on {target}: relative error {(out - expected).norm() / expected.norm():.1e}")
 
 
 @torch.no_grad()
-def loss(model: nn.Module, tokens: torch.Tensor) -> float:
+def loss(model: nn.Module, tokens: torch.Tensor, targets: list[str]) -> float:
     if torch.cuda.is_available():
         model, tokens = model.cuda(), tokens.cuda()
     else:
-        dequantize_layers(model.float())
+        dequantize_layers(model.float(), targets)
     return model(tokens, labels=tokens).loss.item()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a name or a folder")
-    name = parser.parse_args().model
+    parser.add_argument("--simulate", nargs="+", default=[], metavar="TARGET", help="without a GPU, check real layers")
+    options = parser.parse_args()
+    name = options.model
     tokens = AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt").input_ids
 
     rows = []
@@ -76,7 +90,7 @@ def main() -> None:
                 quantize_model(model, recipe[0], group_size=recipe[1])
             model.save_pretrained(folder)
             size = sum(file.stat().st_size for file in Path(folder).glob("*.safetensors"))
-            value = loss(from_pretrained(folder) if recipe else model, tokens)
+            value = loss(from_pretrained(folder) if recipe else model, tokens, options.simulate)
         label = "bf16" if recipe is None else "FP8" if recipe[0] == "fp8" else f"int4, `group_size={recipe[1]}`"
         rows.append(f"| {label} | {size / 1e6:.0f} | {value:.3f} |")
 

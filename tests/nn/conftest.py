@@ -5,6 +5,7 @@ from warploom import ops
 
 
 @pytest.fixture(autouse=True)
-def dequantized_products(monkeypatch):
-    """These tests are about modules and models, so a plain torch product stands in for the kernels."""
-    monkeypatch.setattr(ops, "linear", reference_linear, raising=False)
+def dequantized_products(monkeypatch, request):
+    """These tests are about modules and models, so a plain torch product stands in, but in one file."""
+    if request.path.name != "test_with_kernels.py":
+        monkeypatch.setattr(ops, "linear", reference_linear)

@@ -4,7 +4,6 @@ import pytest
 import torch
 from checkpoints import read_layer
 
-from warploom import ops
 from warploom.errors import ArgumentError, CheckpointError
 from warploom.nn import Linear
 from warploom.quant import load_weight, quantize, save_weight
@@ -77,14 +76,3 @@ def test_wrong_state_is_refused():
         model.load_state_dict(other.state_dict())
     with pytest.raises(ArgumentError, match=r"bias has shape \[3\], expected \[4\]"):
         Linear(torch.ones(4, 8), torch.ones(3))
-
-
-@every_kind
-def test_it_traces_as_one_graph(kind, monkeypatch):
-    def probe(x, weight, bias):
-        held = weight if isinstance(weight, torch.Tensor) else weight.scales
-        return x[:, : weight.shape[0]] + held.float().sum() + bias
-
-    monkeypatch.setattr(ops, "linear", probe)
-    layer = make(kind)
-    assert torch.equal(torch.compile(layer, fullgraph=True, dynamic=True, backend="eager")(X), layer(X))

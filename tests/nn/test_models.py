@@ -6,9 +6,8 @@ from checkpoints import NAMES, read_layer
 from safetensors.torch import load_file, save_file
 from tiny_models import TOKENS, logits, tiny_llama
 
-from warploom import ops
 from warploom.errors import ArgumentError, CheckpointError
-from warploom.nn import Linear, convert_model, from_pretrained, quantize_model, warm_up
+from warploom.nn import Linear, convert_model, from_pretrained, quantize_model
 
 UP = "model.layers.0.mlp.up_proj"
 
@@ -169,12 +168,3 @@ def test_a_missing_shard_is_named(tmp_path):
     shard.unlink()
     with pytest.raises(CheckpointError, match=shard.name):
         from_pretrained(tmp_path)
-
-
-def test_warm_up_asks_for_every_layer(monkeypatch):
-    calls = []
-    monkeypatch.setattr(ops, "warm_up", lambda weights, dtype: calls.append((len(weights), dtype)), raising=False)
-    warm_up(quantize_model(tiny_llama(torch.bfloat16), "int4"))
-    assert calls == [(7, torch.bfloat16)]
-    with pytest.raises(ArgumentError, match="no warploom layers"):
-        warm_up(tiny_llama())
