@@ -4,30 +4,40 @@ from __future__ import annotations
 
 import re
 
-WAITS = r"(mbarrier\.wait|gemm_wait|\.read\(\)|\.wait\()"
+WAIT = r"\S+ `[^`]*(wait\(|\.read\(\))"
+LOOP_EDGE = r"loop\.py\S+ `self\.(sync|fence\.proxy_async)\(\)[^`]*` from loop\.py\S+ `yield from _Loop"
 
 # (kernel, change, lines from the innermost out), each a regular expression, and the reason.
 REASONS = {
-    ("", "no warp sync", rf"\S+ `[^`]*{WAITS}"): (
-        "the compiler's warp sync after a wait orders no memory: every lane has made the wait itself"
+    ("", "no warp sync", WAIT): "the compiler's warp sync after a wait orders no memory: each lane has waited itself",
+    ("", "no warp sync", r"ring\.py\S+ `self\.sync\(\)"): (
+        "a ring's release syncs the warp for lanes that read the stage; here an awaited product is the last reader"
     ),
-    ("", "no warp sync", r"ring\.py\S+ `self\.(sync\(\)|mbarrier\.arrive)"): (
-        "a ring's release syncs the warp for lanes that read the stage, and here a product that has been awaited, "
-        "or nothing, is the last to use what they read"
+    ("", "no (proxy fence|sync)", LOOP_EDGE): (
+        "the pipelined loop guards memory that other tiles hold before or after it; here none do, or a barrier is near"
     ),
-    ("", "no (proxy fence|sync|warp sync)", r"loop\.py\S+ `self\.(sync|fence\.proxy_async)\(\)[^`]*` from loop\.py\S+ `yield from _Loop"): (
-        "the pipelined loop guards memory that other tiles hold before or after it, and here none do"
-    ),
-    ("", "no barrier wait", r"ring\.py.*`fill\(step\)`"): (
-        "the pipelined loop's first fills wait only for an earlier trip of an enclosing loop, and here is none"
+    ("", "no barrier wait", r"ring\.py.*`fill\(step\)` from loop\.py\S+ `yield from self\._by_copy_engine"): (
+        "the pipelined loop's first waits and last release serve an enclosing loop; here is none"
     ),
     ("", "no arrival", r"ring\.py\S+ `[^`]*` from loop\.py\S+ `ring\.release\(previous\)`"): (
-        "the pipelined loop's last release serves only a later trip of an enclosing loop, and here is none"
+        "the pipelined loop's first waits and last release serve an enclosing loop; here is none"
     ),
-    ("PortableFp8Gemm", "(no )?wgmma wait", r"loop\.py"): (
-        "the pipelined loop waits for products in flight, and a product into registers is complete when it returns"
+    ("", "(no )?wgmma wait", r"loop\.py.*fp8_portable\.py"): (
+        "the pipelined loop waits for products in flight; here the body has waited already"
+    ),
+    ("", "no proxy fence", r"\S+ `(?!self\.fence)"): (
+        "the compiler fences before every barrier of a kernel whose products read what threads wrote; "
+        "here no product needs a write that only this fence covers"
+    ),
+    ("", "no sync", WAIT): (
+        "the compiler syncs after each wait for tensor memory and each read of it; here another barrier is in the gap"
     ),
     ("", "no sync", "entry"): "another barrier of the whole block comes before any use of the new mbarriers",
+    ("", "no fence of new barriers", "entry"): "neither the copy engine nor a peer signals this kernel's barriers",
+    ("Int4Portable", "", r"int4_portable\.py\S+ `self\.(copy_async_wait_all\(\)|sync\(\))`"): (
+        "nothing reuses the stages that the portable W4A16 kernel frees after its loop"
+    ),
+    ("step4_tma.py", "no sync", r"\S+ `self\.sync\(\)"): "one warp's wait for a wgmma speaks for its whole warpgroup",
 }
 
 

@@ -34,7 +34,7 @@ from warploom.runtime.built import BuiltKernel
 from warploom.runtime.call import Call
 
 FAILURES = ("missed", "unexplained")
-SYNCHRONISES = re.compile(r"\.(sync|arrive\w*|\w*wait\w*|\w*commit\w*|proxy_async|fence|\w+_semaphore|alloc)\(")
+SYNCHRONISES = re.compile(r"^[^`#]*\.(sync|arrive\w*|\w*wait\w*|\w*commit\w*|proxy_async|fence|\w+_semaphore|alloc)\(")
 
 
 class Mutant(NamedTuple):

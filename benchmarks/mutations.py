@@ -26,6 +26,7 @@ REMOVABLE = {
     mbarrier.BarrierWait: "barrier wait",
     cp_async.CopyCommit: "copy commit",
     cp_async.CopyWait: "copy wait",
+    cp_async.CopyArrive: "arrival after copies",
     tma.TmaCommit: "store commit",
     tma.TmaWait: "store wait",
     wgmma.WgmmaFence: "wgmma fence",

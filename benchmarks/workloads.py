@@ -12,6 +12,7 @@ import torch
 
 import warploom as wl
 from warploom.ops import choices
+from warploom.runtime.arguments import target_of
 from warploom.runtime.modes import INTERCEPTOR, setting
 from warploom.targets import MAIN_TARGETS
 
@@ -58,8 +59,14 @@ def fp8(m: int, n: int, k: int) -> object:
     return wl.linear(_halves(m, k), wl.quantize(_halves(n, k), "fp8"))
 
 
+def fp8_scaled_by_rows(m: int, n: int, k: int) -> object:
+    x, w = (_halves(rows, k).to(torch.float8_e4m3fn) for rows in (m, n))
+    return wl.fp8_linear(x, torch.ones(m, k // 128), w, torch.ones(n // 128, k // 128))
+
+
 def flatmm(m: int, n: int, k: int) -> object:
-    x, w = (_halves(rows, k).to(torch.float8_e4m3fnuz) for rows in (m, n))
+    fnuz = target_of(torch.device("cpu")).has("fp8_fnuz")
+    x, w = (_halves(rows, k).to(torch.float8_e4m3fnuz if fnuz else torch.float8_e4m3fn) for rows in (m, n))
     scales = torch.ones(k // 128, m), torch.ones(k // 128, n // 128)
     return wl.compat.flatmm_a8w8_blockscale(x, w, *scales, torch.empty(m, n, dtype=torch.float16))
 
@@ -73,10 +80,11 @@ PRODUCTS = (
     (dense, 8, 128, 4096, "sm_90a", 132),
     (dense, 264, 520, 520, "sm_100a", 2),
     (dense, 8, 520, 2056, "sm_100a", 2),
-    *((batched, 40, 72, 520, target, 2) for target in MAIN_TARGETS),
+    *((batched, 120, 136, 520, target, 2) for target in MAIN_TARGETS),
     *((dense, 20, 35, 261, target, 2) for target in MAIN_TARGETS),
     (int4, 3, 520, 4096, "sm_90a", 2),
     (int4, 3, 128, 4096, "sm_90a", 132),
+    (int4, 3, 64, 260, "sm_90a", 2),
     (int4, 136, 392, 1024, "sm_90a", 2),
     (int4, 40, 128, 4096, "sm_90a", 132),
     *((int4, 24, 136, 1024, target, 2) for target in ("sm_80", "sm_100a", "gfx942")),
@@ -84,7 +92,8 @@ PRODUCTS = (
     (fp8, 8, 520, 2048, "sm_90a", 2),
     (fp8, 8, 128, 4096, "sm_90a", 132),
     *((fp8, 24, 72, 1024, target, 2) for target in ("sm_80", "sm_100a", "gfx942")),
-    (flatmm, 24, 128, 1024, "gfx942", 2),
+    (fp8_scaled_by_rows, 72, 128, 2048, "sm_90a", 2),
+    *((flatmm, 24, 128, 1024, target, 2) for target in ("sm_90a", "gfx942")),
 )
 
 

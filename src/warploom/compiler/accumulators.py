@@ -145,6 +145,7 @@ class _Mover(Builder):
             self.rewrite(block)
         self.groups = []
         self.kernel.body[:0] = entry
+        self.span = births[next(iter(self.homes))]
         if not isinstance(self.kernel.body[-1], Return):
             self.free()
 

@@ -37,7 +37,7 @@ def kind_of(instruction: Instruction) -> str | None:
             return "product"
         case mbarrier.BarrierWait() | cp_async.CopyWait() | tma.TmaWait() | wgmma.WgmmaWait() | sync.Acquire():
             return "wait"
-        case mbarrier.BarrierArrive(nbytes=None) | tcgen05.Commit() | sync.Release():
+        case mbarrier.BarrierArrive(nbytes=None) | cp_async.CopyArrive() | tcgen05.Commit() | sync.Release():
             return "signal"
         case sync.SyncWarps() | sync.ClusterWait():
             return "sync"
@@ -88,7 +88,9 @@ class Timeline:
     def _record(self, warp: Warp, instruction: Instruction, kind: str) -> None:
         stages = list(self._stages(warp, instruction))
         label = str(stages[0].number) if stages else ""
-        if isinstance(instruction, mbarrier.BarrierWait | mbarrier.BarrierArrive | tcgen05.Commit):
+        if isinstance(
+            instruction, mbarrier.BarrierWait | mbarrier.BarrierArrive | cp_async.CopyArrive | tcgen05.Commit
+        ):
             label = str(warp.uniform(instruction.barrier.index))
         ready = start = self._end(warp)
         if kind in ("wait", "sync"):
