@@ -8,6 +8,7 @@ import torch
 from library import whole_int4
 
 import warploom as wl
+from warploom.compiler.banks import bank_conflicts
 from warploom.ops import fp8, fp8_tilings, hopper, int4, int4_tilings, persistent
 from warploom.runtime.arguments import target_of
 
@@ -92,6 +93,14 @@ def test_every_tiling(form, share):
         tilings, check = checker(kind, 264, K, **options)
     for tiling in tilings[share::4]:
         check(tiling)
+
+
+@pytest.mark.parametrize("tokens", [1, 2, 4])
+def test_tokens_that_are_repeated_to_fill_a_product_are_stored_once(tokens):
+    with wl.simulate(sms=4) as simulation:
+        tilings, check = checker(four_bit, 7, 1152)
+        check(next(choice for choice in tilings if choice.tiling.tokens == tokens))
+    assert all(access.ways == 1 for access in bank_conflicts(simulation.launched[0].kernel) if access.in_loop)
 
 
 def test_few_rows_take_the_narrow_side_and_many_take_a_large_tile():

@@ -14,10 +14,12 @@ from warploom.kernels.int4_codes import PIECE, Codes, by_token
 from warploom.lang.builtins import Class
 from warploom.lang.values import RegisterTensor, cdiv
 from warploom.lang.views import SharedTensor
+from warploom.layout import swizzled
 from warploom.pipeline import Cursor, Epilogue, Ring
 from warploom.quant.packing import TILE_K, TILE_N, TILE_WORDS
 from warploom.runtime.script import Script
 
+MMA_TOKENS = 8  # the narrowest product
 STRIP = 64  # of K: one swizzled line of x
 
 
@@ -88,8 +90,8 @@ class Int4Kernel(Script):
         pair_words = tiles * TILE_N * types.pair_words
         self.scales = self.global_view(scales_ptr, dtype=uint32, shape=[groups, types.steps, pair_words])
         out_strides = [out_row_stride, 1 if types.out_aligned else out_column_stride]
-        # The copies of a lone token must not be stored over the next block's.
-        rows = m if self.tiling.tokens > 1 else self.blockIdx.y + 1
+        # Tokens that are repeated to fill an MMA must not be stored over the next block's.
+        rows = m if self.tiling.tokens >= MMA_TOKENS else min(m, (self.blockIdx.y + 1) * self.tiling.tokens)
         self.out = self.global_view(out_ptr, dtype=types.out_dtype, shape=[rows, n], strides=out_strides)
         bias = self.global_view(bias_ptr, dtype=types.bias, shape=[n]) if types.bias else None
         self.epilogue = Epilogue(types.out_dtype, bias, types.activation)
@@ -114,7 +116,9 @@ class Stages(Class):
         self.strips = self.global_view(kernel.x_ptr, dtype=types.dtype, shape=shape, strides=strides)
 
         self.ring = Ring(t.stages, t.warps * t.slices)
-        self.x = self.ring.tiles(types.dtype, [t.slices * TILE_K // STRIP, t.tokens, STRIP])
+        x_shape = [t.slices * TILE_K // STRIP, t.tokens, STRIP]
+        x_layout = swizzled(types.dtype, [t.stages, *x_shape], 128) if t.tokens > 1 else None
+        self.x = self.ring.tiles(types.dtype, x_shape, x_layout)
         self.words = self.ring.table(uint32, [t.slices, t.warps * t.tiles, TILE_WORDS])
         self.scales = self.ring.table(uint32, [t.slices, types.steps, t.rows * types.pair_words])
 

@@ -10,12 +10,10 @@ from typing import Any
 
 from warploom.dtypes import float32
 from warploom.kernels.int4_codes import PIECE
-from warploom.kernels.int4_common import Int4Kernel, Stages
+from warploom.kernels.int4_common import MMA_TOKENS, Int4Kernel, Stages
 from warploom.kernels.inbox import Inbox
 from warploom.lang.values import RegisterTensor, cdiv
 from warploom.quant.packing import TILE_N
-
-MMA_TOKENS = 8
 
 
 class Int4Decode(Int4Kernel):
@@ -63,8 +61,9 @@ class Int4Decode(Int4Kernel):
             stage = stages.ring.take(cursor)
 
             def x(k: int, stage: Any = stage) -> RegisterTensor:
-                """A lone token is repeated, which leaves room for a deeper ring."""
-                return self.load_shared(stages.piece(stage, slice_, k)).broadcast_to(width, PIECE)
+                """Too few tokens are repeated here, since TMA is slow to fill rows that x lacks."""
+                piece = self.load_shared(stages.piece(stage, slice_, k))
+                return piece.broadcast_to(width // len(piece), *piece.shape).reshape(width, PIECE)
 
             for _ in stages.codes(stage, slice_, first_tile, tiles).multiply(x, total):
                 pass

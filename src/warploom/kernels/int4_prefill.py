@@ -31,7 +31,7 @@ class Int4Prefill(Int4Kernel):
         self.attrs.cluster_blocks = t.splits
         self.attrs.min_blocks_per_sm = self.attrs.max_blocks_per_sm = t.blocks_per_sm
         # Large accumulators need the producer's registers, which move only between whole warpgroups.
-        lend = t.warps in (8, 12) and t.tiles * (t.tokens // 2 + 36) > {8: 140, 12: 110}[t.warps]
+        lend = t.warps in (8, 12) and t.tiles * (t.tokens // 2 + 36) > {8: 140, 12: 104}[t.warps]
         self.attrs.warps = t.warps + (4 if lend else 1)
 
         self.stages = Stages(self, evict="first" if t.tokens <= MOST_TOKENS_TO_STREAM else None)

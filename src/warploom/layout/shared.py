@@ -88,10 +88,11 @@ def _can_swizzle(dtype: DataType, shape: Sequence[int], width: int) -> bool:
 
 def swizzled(dtype: DataType, shape: Sequence[int], width: int) -> SharedLayout:
     """Strips of `width` bytes: 32, 64 or 128."""
-    if width not in SWIZZLES or not _can_swizzle(dtype, shape, width):
+    stacks = len(shape) >= 2 and shape[-2] in (2, 4) and shape[-1] * dtype.nbytes == width  # several share a pattern
+    if width not in SWIZZLES or not (stacks or _can_swizzle(dtype, shape, width)):
         raise CompileError(
             f"a {width}-byte swizzle does not fit {dtype}{list(shape)}: it takes a multiple of 8 rows, "
-            "each a whole number of strips of 32, 64 or 128 bytes"
+            "each a whole number of strips of 32, 64 or 128 bytes, or else 2 or 4 rows of one strip"
         )
     outer = row_major(dtype, shape).strides[:-2]
     return SharedLayout(tuple(shape), dtype.nbytes, (*outer, width, dtype.nbytes), width)

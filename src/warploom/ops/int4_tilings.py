@@ -8,8 +8,8 @@ from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
-from warploom.kernels.int4_common import Int4Kernel, Operands, Tiling
-from warploom.kernels.int4_decode import MMA_TOKENS, Int4Decode
+from warploom.kernels.int4_common import MMA_TOKENS, Int4Kernel, Operands, Tiling
+from warploom.kernels.int4_decode import Int4Decode
 from warploom.kernels.int4_portable import Int4Portable
 from warploom.kernels.int4_prefill import STAGING_BYTES, Int4Prefill
 from warploom.ops.costs import UNIT, Menu, Rates, Work
@@ -57,7 +57,7 @@ def _stages(t: Tiling, operands: Operands, target: Target, most: int, taken: int
 
 
 def _decode(operands: Operands, target: Target) -> Iterator[Tiling]:
-    for tokens, (blocks, shapes) in itertools.product((1, 8, 16, 24), DECODE.items()):
+    for tokens, (blocks, shapes) in itertools.product((1, 2, 4, 8, 16, 24), DECODE.items()):
         for tiles, warps, slices, splits in shapes:
             t = Tiling(tokens, tiles, warps, 0, slices, splits, blocks)
             if tokens > 16 if blocks == 2 else tokens < 16 and t.rows < 64:
@@ -68,10 +68,10 @@ def _decode(operands: Operands, target: Target) -> Iterator[Tiling]:
 
 def _prefill(operands: Operands, target: Target) -> Iterator[Tiling]:
     shapes = [
-        *itertools.product((32, 48, 64, 80, 96, 128), [(1, 4), (1, 8), (1, 12), (2, 8)], (1, 2, 3, 4), [1]),
+        *itertools.product((32, 48, 64, 80, 96, 112, 128), [(1, 4), (1, 8), (1, 12), (2, 8)], (1, 2, 3, 4), [1]),
         *itertools.product((32, 48, 64), [(1, 4), (1, 8)], (1, 2, 4), [2]),
-        *itertools.product([112], [(1, 12), (2, 8)], [1], [1]),
-        *itertools.product((160, 192), [(1, 8)], (1, 2), [1]),
+        *itertools.product((144, 160), [(1, 8), (1, 12)], (1, 2, 3, 4), [1]),
+        *itertools.product([192], [(1, 8)], (1, 2, 4), [1]),
     ]
     for tokens, (tiles, warps), splits, blocks in shapes:
         if splits > 2 and tiles * warps > 8:

@@ -50,12 +50,12 @@ class Product:
     def __call__(self, tensors: tuple[Any, ...], out: torch.Tensor | None, *options: Any) -> torch.Tensor:
         needs_gradient = False
         for position, tensor in enumerate(tensors):
-            if isinstance(tensor, torch.Tensor):
-                needs_gradient = needs_gradient or tensor.requires_grad
-            elif tensor is not None or self.tensor_names[position] not in ("bias", "columns"):
-                raise ArgumentTypeError(
-                    f"`{self.tensor_names[position]}` must be a tensor, not {type(tensor).__name__}"
-                )
+            if tensor is None and self.tensor_names[position] in ("bias", "columns"):
+                continue
+            if not isinstance(tensor, torch.Tensor):
+                name = self.tensor_names[position]
+                raise ArgumentTypeError(f"`{name}` must be a tensor, not {type(tensor).__name__}")
+            needs_gradient = needs_gradient or tensor.requires_grad
         if out is not None and not isinstance(out, torch.Tensor):
             raise ArgumentTypeError(f"`out` must be a tensor, not {type(out).__name__}")
         if torch.compiler.is_compiling() or (needs_gradient and out is None and torch.is_grad_enabled()):

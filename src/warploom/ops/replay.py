@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +20,7 @@ _TEMPORARIES: ContextVar[list[torch.Tensor]] = ContextVar("temporaries")
 
 
 class _Recording(NamedTuple):
-    temporaries: list[tuple[torch.Size, torch.dtype]]
+    temporaries: list[Callable[[], torch.Tensor]]
     launches: list[tuple[Callable[[Sequence[int]], None], list[tuple[int, int]]]]  # (which tensor, bytes into it)
     result: int
 
@@ -41,22 +42,21 @@ def replayed(
     first: Any = tensors[0]
     if not first.is_cuda or modes.PRECOMPILING.get() is not None:
         return implementation(*tensors, *options)
-    given = [tensor for tensor in tensors if tensor is not None]
-    addresses = [tensor.data_ptr() for tensor in given]
-    key = (
-        implementation,
-        options,
-        modes.DEPENDENT.get(),
-        *[t if t is None else (t.shape, t.stride(), t.dtype, t.get_device()) for t in tensors],
-        *[address & 15 for address in addresses],
-    )
-    recording = _RECORDINGS.get(key)
+    given, addresses, signature = [], [], [implementation, options, modes.DEPENDENT.get()]
+    for tensor in tensors:
+        if tensor is None:
+            signature.append(None)
+        else:
+            given.append(tensor)
+            addresses.append(address := tensor.data_ptr())
+            signature += tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device(), address & 15
+    recording = _RECORDINGS.get(key := tuple(signature))
     if recording is None:
         with modes.setting(choices.WANTED, choices.winner(implementation, tensors, options)):
             return _record(key, implementation, tensors, options)
-    for shape, dtype in recording.temporaries:
-        given.append(first.new_empty(shape, dtype=dtype))
-        addresses.append(given[-1].data_ptr())
+    for allocate in recording.temporaries:
+        given.append(tensor := allocate())
+        addresses.append(tensor.data_ptr())
     for launch, places in recording.launches:
         launch([addresses[which] + offset for which, offset in places])
     return given[recording.result]
@@ -64,6 +64,11 @@ def replayed(
 
 def forget() -> None:
     _RECORDINGS.clear()
+
+
+def _allocator(like: torch.Tensor) -> Callable[[], torch.Tensor]:
+    """This spelling takes half the time of `new_empty` with a `torch.Size`."""
+    return partial(torch.empty_strided, tuple(like.shape), like.stride(), dtype=like.dtype, device=like.device)
 
 
 def _record(
@@ -91,5 +96,5 @@ def _record(
             (launch, [(owners(t)[0], t.data_ptr() - known[owners(t)[0]].data_ptr()) for t in used])
             for launch, used in launches
         ]
-        _RECORDINGS[key] = _Recording([(t.shape, t.dtype) for t in temporaries], steps, owners(result)[0])
+        _RECORDINGS[key] = _Recording([*map(_allocator, temporaries)], steps, owners(result)[0])
     return result

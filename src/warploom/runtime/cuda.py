@@ -70,10 +70,8 @@ def pack(image: bytes, name: str, launch: Launch, device: int) -> Callable[[Sequ
         get_context(current_ref)
         if current.value != context:  # another device is current, or this thread has not used CUDA yet
             with _on(device):
-                return submit(addresses)
-        return submit(addresses)
-
-    def submit(addresses: Sequence[int]) -> None:
+                run(addresses)
+            return
         for pointer, tensor in parameters.pointers:
             pointer.value = addresses[tensor]
         for tensor_map in tensor_maps:
