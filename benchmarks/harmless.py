@@ -13,7 +13,7 @@ REASONS = {
     ("", "no warp sync", r"ring\.py\S+ `self\.sync\(\)"): (
         "a ring's release syncs the warp for lanes that read the stage; here an awaited product is the last reader"
     ),
-    ("", "no (proxy fence|sync)", LOOP_EDGE): (
+    ("", "no (proxy fence|sync|warp sync)", LOOP_EDGE): (
         "the pipelined loop guards memory that other tiles hold before or after it; here none do, or a barrier is near"
     ),
     ("", "no barrier wait", r"ring\.py.*`fill\(step\)` from loop\.py\S+ `yield from self\._by_copy_engine"): (
@@ -22,7 +22,7 @@ REASONS = {
     ("", "no arrival", r"ring\.py\S+ `[^`]*` from loop\.py\S+ `ring\.release\(previous\)`"): (
         "the pipelined loop's first waits and last release serve an enclosing loop; here is none"
     ),
-    ("", "(no )?wgmma wait", r"loop\.py.*fp8_portable\.py"): (
+    ("", "(no )?wgmma wait", r"loop\.py.*fp8_(portable|flatmm)\.py"): (
         "the pipelined loop waits for products in flight; here the body has waited already"
     ),
     ("", "no proxy fence", r"\S+ `(?!self\.fence)"): (
@@ -34,9 +34,6 @@ REASONS = {
     ),
     ("", "no sync", "entry"): "another barrier of the whole block comes before any use of the new mbarriers",
     ("", "no fence of new barriers", "entry"): "neither the copy engine nor a peer signals this kernel's barriers",
-    ("Int4Portable", "", r"int4_portable\.py\S+ `self\.(copy_async_wait_all\(\)|sync\(\))`"): (
-        "nothing reuses the stages that the portable W4A16 kernel frees after its loop"
-    ),
     ("step4_tma.py", "no sync", r"\S+ `self\.sync\(\)"): "one warp's wait for a wgmma speaks for its whole warpgroup",
 }
 

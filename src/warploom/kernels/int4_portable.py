@@ -66,9 +66,4 @@ class Int4Portable(Int4Kernel):
             for part in Codes(words[stage], scales[stage], types.dtype, types.scale_dtype).multiply(x, total):
                 copy(chunk + ahead, (chunk + ahead) % t.stages, part)
         self.allow_next_kernel()
-
-        self.copy_async_wait_all()
-        self.sync()
-        for tiles in x_tiles, words, scales:
-            self.free_shared(tiles)
         self.finish(self.sum(total, dim=0), token, row)

@@ -29,9 +29,10 @@ def filled(t: Tiling, stage_bytes: int, out_size: int, room: int, enough: int = 
 
     # A piece of rows may be cut short at the end of the tile. One of columns is swizzled, and may not.
     lengths = [nbytes // out_size for nbytes in (128, 64, 32, 16)]
-    piece = max(
-        [min(p, t.tile_y) for p in lengths if t.swap or t.tile_y % p == 0][:2], key=lambda p: min(stages(p), enough)
-    )
+    pieces = [min(p, t.tile_y) for p in lengths if t.swap or t.tile_y % p == 0][:2]
+    if not t.defer and t.tile_y % (2 * lengths[0]) == 0:  # the tensor cores idle through each piece's fence
+        pieces.insert(0, 2 * lengths[0])
+    piece = max(pieces, key=lambda p: min(stages(p), enough))
     return replace(t, stages=stages(piece), piece=piece)
 
 
