@@ -1,6 +1,6 @@
 """What the simulator costs: processor seconds for `wl.matmul` with every check on, as the work grows.
 
-    OMP_NUM_THREADS=1 python benchmarks/simulator.py
+OMP_NUM_THREADS=1 python benchmarks/simulator.py
 """
 
 import time

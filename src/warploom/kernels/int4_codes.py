@@ -27,7 +27,7 @@ def by_token(sums: RegisterTensor) -> RegisterTensor:
 
 
 class Codes(Class):
-    """Some tiles of weights in registers: `words` is [..., tiles, 256], and `scales` is [..., steps, words of pairs]."""
+    """Tiles of weights in registers: `words` is [..., tiles, 256], and `scales` is [..., steps, words of pairs]."""
 
     def __init__(self, words: SharedTensor, scales: SharedTensor, dtype: DataType, scale_dtype: DataType) -> None:
         *self.batch, self.tiles, _ = words.shape

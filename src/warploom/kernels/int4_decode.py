@@ -9,9 +9,9 @@ from __future__ import annotations
 from typing import Any
 
 from warploom.dtypes import float32
+from warploom.kernels.inbox import Inbox
 from warploom.kernels.int4_codes import PIECE
 from warploom.kernels.int4_common import MMA_TOKENS, Int4Kernel, Stages
-from warploom.kernels.inbox import Inbox
 from warploom.lang.values import RegisterTensor, cdiv
 from warploom.quant.packing import TILE_N
 

@@ -9,9 +9,9 @@ import math
 from typing import Any
 
 from warploom.dtypes import int32
+from warploom.kernels.inbox import Inbox
 from warploom.kernels.int4_codes import PIECE, by_token
 from warploom.kernels.int4_common import Int4Kernel, Stages
-from warploom.kernels.inbox import Inbox
 from warploom.lang.products import Accumulator
 from warploom.lang.values import RegisterTensor, cdiv
 from warploom.pipeline import Cursor, Outbox

@@ -50,7 +50,7 @@ def fp8_linear(
     out: Tensor | None = None,
     out_dtype: torch.dtype = torch.bfloat16,
 ) -> Tensor:
-    """`x @ w.T` for e4m3 operands with fp32 scales, per 1x128 of `x` and per 128x128 of `w`. `out` keeps its own dtype."""
+    """`x @ w.T` for e4m3 operands with fp32 scales, per 1x128 of `x` and per 128x128 of `w`. `out` keeps its dtype."""
     return operators.FP8_LINEAR((x, x_scale, w, w_scale), out, out_dtype if out is None else None)
 
 

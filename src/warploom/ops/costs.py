@@ -1,4 +1,4 @@
-"""A model of how long a kernel takes whose blocks each stream operands through a ring of stages into one tile of sums."""
+"""How long a kernel takes whose blocks each stream operands through a ring of stages into one tile of sums."""
 
 from __future__ import annotations
 

@@ -77,5 +77,6 @@ def hopper_product(
     tiling: Tiling | None = None,
 ) -> None:  # fmt: skip
     operands = describe(a, b, bias, out, activation)
-    tiling = tiling or pick(menu(operands).ranked(*out.shape, a.shape[2], target.sms))
+    (batches, m, n), k = out.shape, a.shape[2]
+    tiling = tiling or pick(menu(operands).ranked(batches, m, n, k, target.sms))
     launch_persistent(_kernel(tiling, operands), target.sms, a, b, bias, out)

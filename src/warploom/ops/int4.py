@@ -35,7 +35,7 @@ def _readable(x: Tensor, columns: Tensor | None, packed_k: int) -> Tensor:
         return x
     copy = temporary((m, packed_k), x.dtype, x.device)
     gather = _gather(1 if m <= 64 else 8, columns is not None)
-    gather(m, k, packed_k, x, *x.stride(), copy if columns is None else columns, copy)
+    gather(m, k, packed_k, x, x.stride(0), x.stride(1), copy if columns is None else columns, copy)
     return copy
 
 

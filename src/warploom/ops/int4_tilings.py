@@ -105,8 +105,8 @@ def _work(kind: type[Int4Kernel], t: Tiling) -> Work:
 
 @cache
 def menu(operands: Operands, target: Target) -> Menu[Choice]:
-    makers = {Int4Prefill: _prefill} if target.has("wgmma") else {Int4Portable: _portable}
-    kinds = {**makers, Int4Decode: _decode} if target.has("tma") else makers
-    choices = [Choice(kind, t) for kind, make in kinds.items() for t in make(operands, target) if t.stages > 1]
+    wide = (Int4Prefill, _prefill) if target.has("wgmma") else (Int4Portable, _portable)
+    kinds = [wide, (Int4Decode, _decode)] if target.has("tma") else [wide]
+    choices = [Choice(kind, t) for kind, make in kinds for t in make(operands, target) if t.stages > 1]
     weight_size = 1 / 2 + 4 * operands.pair_words / operands.step
     return Menu({choice: _work(*choice) for choice in choices}, (2, weight_size, operands.out_dtype.nbytes), RATES)

@@ -75,8 +75,9 @@ LINEAR = Product(
     lambda x, weight, *_: (*x.shape[:-1], weight.shape[0]),
 )  # fmt: skip
 INT4_LINEAR = Product(
-    "int4_linear", "Tensor x, Tensor words, Tensor scales, Tensor? columns, Tensor? bias", "int n, int k, str? activation, ",
-    quantized.int4_linear, lambda x, words, scales, columns, bias, n, *_: (*x.shape[:-1], n),
+    "int4_linear", "Tensor x, Tensor words, Tensor scales, Tensor? columns, Tensor? bias",
+    "int n, int k, str? activation, ", quantized.int4_linear,
+    lambda x, words, scales, columns, bias, n, *_: (*x.shape[:-1], n),
 )  # fmt: skip
 FP8_WEIGHT_LINEAR = Product(
     "fp8_weight_linear", "Tensor x, Tensor values, Tensor scales, Tensor? bias", "str? activation, ",

@@ -85,5 +85,5 @@ def launch_persistent(kernel: PersistentGemm, sms: int, a: Tensor, b: Tensor, bi
     (batches, m, n), k = out.shape, a.shape[2]
     kernel(
         *schedule(kernel.tiling, batches, m, n, a.element_size(), sms), batches, m, n, k,
-        a, *_rows(a), b, *_rows(b), out, *out.stride(), out if bias is None else bias,
+        a, *_rows(a), b, *_rows(b), out, out.stride(0), out.stride(1), out.stride(2), out if bias is None else bias,
     )  # fmt: skip

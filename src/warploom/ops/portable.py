@@ -54,11 +54,11 @@ def _kernel(tiling: Tiling, operands: Operands) -> MultistageGemm:
     return MultistageGemm(tiling, operands)
 
 
-def _geometry(tensor: torch.Tensor) -> tuple[list[int], list[int]]:
+def _geometry(tensor: torch.Tensor) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """Its shape, with 1 for a broadcast batch, and its strides. An axis of size 1 gets a stride that suits TMA."""
     batches = [size if stride else 1 for size, stride in zip(tensor.shape[:-2], tensor.stride(), strict=False)]
-    shape = [*batches, *tensor.shape[-2:]]
-    return shape, [stride if size != 1 else 16 for size, stride in zip(shape, tensor.stride(), strict=True)]
+    shape = *batches, *tensor.shape[-2:]
+    return shape, tuple(stride if size != 1 else 16 for size, stride in zip(shape, tensor.stride(), strict=True))
 
 
 def _matrix(tensor: torch.Tensor) -> Matrix:
@@ -67,8 +67,8 @@ def _matrix(tensor: torch.Tensor) -> Matrix:
     compact = max(sizes[-2:]) < COMPACT
     if contiguous is None or not tensor.numel() or not all(sizes) or tensor.data_ptr() % 16:
         return Matrix(dtype, contiguous, 1, compact)
-    sizes[contiguous] = shape[contiguous]
-    return Matrix(dtype, contiguous, math.gcd(16 // dtype.nbytes, *sizes), compact)
+    others = *sizes[:contiguous], *sizes[contiguous:][1:]
+    return Matrix(dtype, contiguous, math.gcd(16 // dtype.nbytes, shape[contiguous], *others), compact)
 
 
 def describe(

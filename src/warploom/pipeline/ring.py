@@ -1,4 +1,4 @@
-"""A ring of shared-memory stages between a producer and consumers. It derives phases, arrival counts and byte counts."""
+"""A ring of shared-memory stages between a producer and consumers. It derives phases, arrivals and byte counts."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ class Ring(Class):
         return Cursor(self.stages)
 
     def fill(self, cursor: Cursor) -> Iterator[tuple[Any, Any]]:
-        """Waits for the next stage to be free, then runs the loop's body once, in one thread, with it and its barrier."""
+        """Waits for the next stage to be free, then runs the loop's body in one thread, with it and its barrier."""
         self.mbarrier.wait(self.empty[cursor.stage], cursor.phase ^ 1)  # passes at once on the first lap
         with self.single_thread():
             self.mbarrier.arrive_and_expect_tx(self.full[cursor.stage], self.stage_bytes)
