@@ -223,6 +223,22 @@ def test_a_strict_kernel_refuses_a_conversion():
         Strict().compile(torch.zeros(1024, dtype=torch.int32), target="sm_80")
 
 
+def test_a_strict_kernel_that_spills_warns_and_builds():
+    class Crowded(wl.Script):
+        strict = True
+
+        def __call__(self, n: int32, out: ~int32):
+            self.attrs.blocks, self.attrs.warps = 1, 32
+            view = self.global_view(out, shape=[96 * 1024])
+            x = self.load_global(view, offsets=[0], shape=[96 * 1024])
+            for _ in range(n):
+                x = x * x
+            self.store_global(view, x, offsets=[0])
+
+    with pytest.warns(UserWarning, match=r"Crowded is strict, and on sm_80 it spills \d+ bytes"):
+        assert Crowded().compile(1, torch.zeros(1, dtype=torch.int32), target="sm_80").spill_bytes
+
+
 def test_a_builtin_outside_a_kernel():
     with pytest.raises(wl.CompileError, match="use it in a Script's `__call__`"):
         wl.Class().arange(8)

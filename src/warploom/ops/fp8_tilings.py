@@ -38,7 +38,8 @@ def _completed(t: Tiling, operands: Fp8Operands) -> Tiling:
     stage = t.depth * (t.tile_x + t.tile_y) + scales
     # A shallow ring streams better, and half of the memory lets the next kernel in.
     room = SHARED_BYTES if t.tile_y > 16 or not t.swap else SHARED_BYTES // 2 if t.depth <= 256 else 170 << 10
-    return filled(t, stage, operands.out_dtype.nbytes, room, enough=3)
+    wide = not operands.activation  # which would need too many registers
+    return filled(t, stage, operands.out_dtype.nbytes, room, wide, enough=3)
 
 
 @cache

@@ -63,7 +63,7 @@ def _completed(t: Tiling, operands: Operands) -> Tiling:
     # A tile held back takes half as many registers again, which a bias or an activation may need.
     widest = 128 if operands.activation else 192 if operands.bias else 256
     defer = t.consumers == 2 and size == 2 and operands.out_aligned and t.tile_y <= widest
-    return filled(replace(t, defer=defer), stage, size, room)
+    return filled(replace(t, defer=defer), stage, size, room, wide=not defer)
 
 
 @cache

@@ -72,7 +72,7 @@ class Script(Builtins, metaclass=_ScriptType):
     debug_schedule: ClassVar[dict[str, Any] | None] = None
     """Pins tuned parameters."""
     strict: ClassVar[bool] = False
-    """Makes a spill, a layout conversion or a serialised wgmma a `CompileError`."""
+    """Makes a layout conversion a `CompileError`, and a spill or a serialised wgmma a warning."""
 
     _space: ClassVar[tuple[list[dict[str, Any]], ...]] = ()
     _body: ClassVar[Any]

@@ -18,7 +18,6 @@ from warploom.errors import SimulationError, Span, ToolchainError
 from warploom.ir.kernel import Kernel
 from warploom.ir.memory import BarrierMemory
 from warploom.runtime.built import BuiltKernel
-from warploom.runtime.cache import build_cached
 from warploom.runtime.call import Call
 from warploom.sim.timeline import HORIZON, Timeline
 
@@ -42,7 +41,7 @@ def render(call: Call, built: BuiltKernel, timeline: Timeline | None, fault: Sim
     kernel = built.kernel
     binary: Binary | None = None
     try:
-        binary = build_cached(built.name, built.source, built.target)  # even what a strict kernel would refuse
+        binary = built.build()
         notices = list(binary.notices)
     except ToolchainError as error:
         notices = [f"Registers and spills are unknown, since {error}"]
