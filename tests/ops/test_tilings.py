@@ -110,6 +110,12 @@ def test_few_rows_take_the_narrow_side_and_many_take_a_large_tile():
     assert square.tile_x * square.tile_y >= 128 * 192
 
 
+def test_a_wide_piece_of_output_never_costs_a_stage():
+    wide, narrow = (fp8_tilings.menu(fp8.Fp8Operands(wl.bfloat16, activation=name)).tilings for name in (None, "relu"))
+    assert [t.stages for t in wide] == [t.stages for t in narrow]
+    assert any(t.piece > other.piece for t, other in zip(wide, narrow))
+
+
 def test_k_is_never_divided_into_more_parts_than_it_has_steps():
     menu = hopper.menu(persistent.Operands(wl.bfloat16, wl.bfloat16))
     assert all(t.split_k <= wl.cdiv(200, t.depth) for t in menu.ranked(1, 1, 64, 200, 132))

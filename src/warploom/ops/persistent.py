@@ -22,7 +22,7 @@ PREFETCH_BYTES = 4e6  # of weights, which come to L2 while the previous kernel e
 def filled(t: Tiling, stage_bytes: int, out_size: int, room: int, wide: bool, enough: int = MOST_STAGES) -> Tiling:
     """The tiling with the size of its output's pieces chosen, and as many stages as then fit. Smaller pieces leave
     more slowly, so they are taken only for the sake of stages, and only until there are `enough` of those. A
-    `wide` piece has two strips, which halves the fences that the tensor cores wait through."""
+    `wide` piece of two strips halves the fences that the tensor cores wait through, but is not worth a stage."""
 
     def stages(piece: int) -> int:
         staging = 4 * t.tile_y if t.split_k > 1 else t.buffers * piece * out_size
@@ -31,9 +31,9 @@ def filled(t: Tiling, stage_bytes: int, out_size: int, room: int, wide: bool, en
     # A piece of rows may be cut short at the end of the tile. One of columns is swizzled, and may not.
     lengths = [nbytes // out_size for nbytes in (128, 64, 32, 16)]
     pieces = [min(p, t.tile_y) for p in lengths if t.swap or t.tile_y % p == 0][:2]
-    if wide and t.tile_y % (2 * lengths[0]) == 0:
-        pieces.insert(0, 2 * lengths[0])
-    piece = max(pieces, key=lambda p: min(stages(p), enough))
+    piece, double = max(pieces, key=lambda p: min(stages(p), enough)), 2 * lengths[0]
+    if wide and t.tile_y % double == 0 and stages(double) == stages(piece):
+        piece = double
     return replace(t, stages=stages(piece), piece=piece)
 
 
