@@ -5,6 +5,7 @@ import runpy
 from pathlib import Path
 
 import pytest
+import torch
 from library import assert_sound
 
 import warploom as wl
@@ -57,6 +58,14 @@ def test_the_products_are_short_and_name_no_vendor_instruction(name):
     lines = (EXAMPLES / f"{name}.py").read_text().splitlines()
     assert len(lines) <= 40
     assert not re.search(r"mma|tma\b|tcgen|mbarrier|copy_async|self\.target", "\n".join(lines[1:]))
+
+
+def test_the_readme_runs_and_shows_the_short_gemm(tmp_path):
+    code = "".join(re.findall(r"```python\n(.*?)```", (EXAMPLES.parent / "README.md").read_text(), re.DOTALL))
+    assert re.search(r"class Matmul.*?\n\n\n", (EXAMPLES / "matmul.py").read_text(), re.DOTALL)[0] in code
+    (tmp_path / "readme.py").write_text(code)
+    x, w, c = map(runpy.run_path(str(tmp_path / "readme.py")).get, "xwc")
+    torch.testing.assert_close(c, (x.float() @ w.float().T).half(), rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.gpu
