@@ -51,6 +51,10 @@ def batched(m: int, n: int, k: int) -> object:
     return wl.matmul(_halves(2, m, k), _halves(2, k, n))
 
 
+def batched_along_k(m: int, n: int, k: int) -> object:
+    return wl.matmul(_halves(2, m, k), _halves(2, n, k).mT)
+
+
 def int4(m: int, n: int, k: int) -> object:
     return wl.linear(_halves(m, k), wl.quantize(_halves(n, k), "int4", group_size=128))
 
@@ -81,7 +85,7 @@ PRODUCTS = (
     (dense, 264, 520, 520, "sm_100a", 2),
     (dense, 8, 520, 2056, "sm_100a", 2),
     *((batched, 120, 136, 520, target, 2) for target in MAIN_TARGETS),
-    (batched, 120, 40, 520, "sm_90a", 2),
+    (batched_along_k, 120, 40, 520, "sm_90a", 2),
     *((dense, 20, 35, 261, target, 2) for target in MAIN_TARGETS),
     (int4, 3, 520, 4096, "sm_90a", 2),
     (int4, 3, 128, 4096, "sm_90a", 132),
