@@ -85,6 +85,7 @@ PRODUCTS = (
     (dense, 264, 520, 520, "sm_100a", 2),
     (dense, 8, 520, 2056, "sm_100a", 2),
     *((batched, 120, 136, 520, target, 2) for target in MAIN_TARGETS),
+    (batched, 120, 40, 520, "sm_90a", 2),
     (batched_along_k, 120, 40, 520, "sm_90a", 2),
     *((dense, 20, 35, 261, target, 2) for target in MAIN_TARGETS),
     (int4, 3, 520, 4096, "sm_90a", 2),
