@@ -6,7 +6,6 @@ The function does at run time what `compiler.launch` and the drivers in `runtime
 from __future__ import annotations
 
 import copy
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -72,7 +71,6 @@ def print_launcher(kernel: Kernel, name: str, parameters: Sequence[Parameter], n
         "types": TYPES,
         "max_grid": MAX_GRID,
         "alignment": WORKSPACE_ALIGNMENT,
-        "large_cluster": math.prod(kernel.cluster) > 8,
     }
     # The functions' bodies come first, because printing them collects the helpers that they call.
     functions = _TEMPLATES.get_template("functions.cpp.jinja").render(context)

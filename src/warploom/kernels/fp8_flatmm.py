@@ -9,9 +9,9 @@ from __future__ import annotations
 from typing import Any
 
 from warploom.dtypes import DataType, float16, float32, int32, void_p
-from warploom.kernels.fp8_operands import BLOCK
 from warploom.lang.values import RegisterTensor, cdiv
 from warploom.pipeline.loop import Load, pipelined
+from warploom.quant.fp8 import BLOCK
 from warploom.runtime.script import Script
 
 PATCH = 16  # the weights are a row-major grid of row-major patches, each this many values square

@@ -10,12 +10,13 @@ import math
 from typing import Any
 
 from warploom.dtypes import float8_e4m3fn, float32, int32, int64, void_p
-from warploom.kernels.fp8_operands import BLOCK, Fp8Operands, matrix
+from warploom.kernels.fp8_operands import Fp8Operands, matrix
 from warploom.kernels.hopper_roles import Results, producer_warps, run_roles
 from warploom.kernels.persistent import SLAB, Feed, Tiling
 from warploom.lang.values import RegisterTensor, cdiv
 from warploom.layout import row_major
 from warploom.pipeline import Epilogue, Ring
+from warploom.quant.fp8 import BLOCK
 from warploom.runtime.script import Script
 
 

@@ -10,8 +10,6 @@ from warploom.dtypes import DataType
 from warploom.lang.builtins import Builtins
 from warploom.lang.views import GlobalTensor, Pointer
 
-BLOCK = 128  # the values of K, and the rows of w, that share a scale
-
 
 @dataclass(frozen=True)
 class Fp8Operands:

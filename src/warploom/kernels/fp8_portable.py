@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from warploom.dtypes import float8_e4m3fn, float8_e4m3fnuz, float32, int32, int64, uint32, void_p
-from warploom.kernels.fp8_operands import BLOCK, Fp8Operands, matrix
+from warploom.kernels.fp8_operands import Fp8Operands, matrix
 from warploom.lang.values import RegisterTensor, cdiv
 from warploom.pipeline import Epilogue, banded_tile
 from warploom.pipeline.loop import Load, pipelined
+from warploom.quant.fp8 import BLOCK
 from warploom.runtime.script import Script
 
 BAND = 8

@@ -5,9 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from warploom.dtypes import DataType, float8_e4m3fn, float32, int32, int64, void_p
-from warploom.kernels.fp8_operands import BLOCK, matrix
+from warploom.kernels.fp8_operands import matrix
 from warploom.lang.values import cdiv
 from warploom.layout import spatial
+from warploom.quant.fp8 import BLOCK
 from warploom.runtime.script import Script
 
 LARGEST = float8_e4m3fn.limits[1]

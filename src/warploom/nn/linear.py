@@ -11,12 +11,11 @@ from torch import Tensor, nn
 
 from warploom import ops
 from warploom.errors import ArgumentError, ArgumentTypeError, CheckpointError
+from warploom.ops.api import Weight
 from warploom.quant import Fp8Weight, Int4Weight
 from warploom.quant.config import TENSOR_NAMES, Scheme
 from warploom.quant.readers import read
 from warploom.quant.writers import default_scheme, write
-
-Weight = Tensor | Int4Weight | Fp8Weight
 
 
 class Linear(nn.Module):

@@ -12,8 +12,9 @@ from torch import Tensor, nn
 
 from warploom import ops
 from warploom.errors import ArgumentError
-from warploom.nn.linear import Linear, Weight
+from warploom.nn.linear import Linear
 from warploom.nn.surgery import Model, is_plain_linear, is_tied, replace_modules
+from warploom.ops.api import Weight
 from warploom.quant.fp8 import BLOCK, Fp8Weight
 
 if TYPE_CHECKING:

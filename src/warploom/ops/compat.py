@@ -9,11 +9,11 @@ from torch import Tensor
 
 from warploom.errors import ArgumentError, ArgumentTypeError
 from warploom.kernels.fp8_flatmm import Flatmm
-from warploom.kernels.fp8_operands import BLOCK
 from warploom.lang.values import cdiv
 from warploom.ops import checks
 from warploom.ops.api import matmul
 from warploom.ops.replay import replayed
+from warploom.quant.fp8 import BLOCK
 from warploom.runtime.arguments import FROM_TORCH
 
 __all__ = ["flatmm_a8w8_blockscale", "gemm_batched_fp16"]

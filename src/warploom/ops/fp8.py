@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from warploom.kernels.fp8_hopper import HopperFp8Gemm
-from warploom.kernels.fp8_operands import BLOCK, Fp8Operands
+from warploom.kernels.fp8_operands import Fp8Operands
 from warploom.kernels.fp8_portable import PortableFp8Gemm, Tiling
 from warploom.kernels.fp8_quantize import QuantizeActivations
 from warploom.kernels.persistent import Tiling as HopperTiling
@@ -20,6 +20,7 @@ from warploom.ops.fp8_tilings import menu
 from warploom.ops.matrices import aligned, strides
 from warploom.ops.persistent import schedule
 from warploom.ops.replay import temporary
+from warploom.quant.fp8 import BLOCK
 from warploom.runtime.arguments import FROM_TORCH, target_of
 
 TILINGS = (

@@ -7,10 +7,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
 
-from warploom.kernels.fp8_operands import BLOCK, Fp8Operands
+from warploom.kernels.fp8_operands import Fp8Operands
 from warploom.kernels.persistent import Tiling
 from warploom.ops.costs import Menu, Rates
 from warploom.ops.persistent import SHARED_BYTES, filled, work
+from warploom.quant.fp8 import BLOCK
 
 RATES = Rates(
     launch=1.18, alone=0.102, crowding=0.0178, cluster=0.00551, step=0.0548, multiply=0.00406, narrow_multiply=0.03,

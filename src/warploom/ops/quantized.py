@@ -9,9 +9,9 @@ import torch
 
 from warploom.lang.values import cdiv
 from warploom.ops import checks, dense, fp8, int4
+from warploom.quant.fp8 import BLOCK
 
 Tensor = torch.Tensor
-BLOCK = 128
 
 
 def _matrices(*tensors: Tensor) -> Iterator[list[Tensor]]:

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from warploom.errors import ArgumentError
-from warploom.quant.packing import cdiv, pad_to_multiples
+from warploom.lang.values import cdiv
+from warploom.quant.packing import pad_to_multiples
 
-BLOCK = 128
+BLOCK = 128  # the values of K, and the rows of a weight, that share a scale
 
 
 def as_blocks(matrix: Tensor) -> Tensor:

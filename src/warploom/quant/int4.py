@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from warploom.quant.packing import TILE_K, TILE_N, cdiv, pack_tiles, pad_to_multiples, unpack_tiles
+from warploom.lang.values import cdiv
+from warploom.quant.packing import TILE_K, TILE_N, pack_tiles, pad_to_multiples, unpack_tiles
 
 WHOLE_ROW = -1  # the group size that means all of K
 STEPS = (128, 64, 32)  # how often along K the kernels can change scale

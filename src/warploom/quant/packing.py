@@ -13,10 +13,6 @@ TILE_N, TILE_K = 16, 128
 TILE_WORDS = TILE_N * TILE_K // 8
 
 
-def cdiv(count: int, unit: int) -> int:
-    return -(-count // unit)
-
-
 def pad_to_multiples(matrix: Tensor, rows: int, columns: int) -> Tensor:
     """Append zeros, copying only if any are needed."""
     below, right = -matrix.shape[0] % rows, -matrix.shape[1] % columns

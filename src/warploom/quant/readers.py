@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from warploom.errors import CheckpointError
+from warploom.lang.values import cdiv
 from warploom.quant.config import Config, Scheme, layer_scheme
 from warploom.quant.fp8 import BLOCK, Fp8Weight
 from warploom.quant.int4 import Int4Codes, Int4Weight, group_count, is_group_size
-from warploom.quant.packing import cdiv, unpack_rows, unpack_rows_awq
+from warploom.quant.packing import unpack_rows, unpack_rows_awq
 
 Tensors = Mapping[str, Tensor]
 
