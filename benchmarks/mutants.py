@@ -25,7 +25,7 @@ from rich.progress import track
 from workloads import Workload, examples, library
 
 import warploom as wl
-from warploom.errors import Span
+from warploom.errors import Span, call_chain
 from warploom.ir.core import Statement, walk
 from warploom.isa.mbarrier import BarrierWait
 from warploom.runtime import modes
@@ -42,14 +42,8 @@ class Mutant(NamedTuple):
     span: Span | None
     change: str
 
-    def chain(self) -> Iterator[Span]:
-        span = self.span
-        while span is not None:
-            yield span
-            span = span.caller
-
     def __str__(self) -> str:
-        lines = [f"{span.place} `{span.text}`" for span in self.chain()]
+        lines = [f"{span.place} `{span.text}`" for span in call_chain(self.span)]
         return f"{self.kernel}: {self.change} at {' from '.join(lines) or 'entry'}"
 
 
@@ -114,7 +108,7 @@ def _digest(call: Call) -> int:
 
 def unreached(mutants: Iterable[Mutant]) -> Iterator[Span]:
     """The lines of the library that synchronise, and that no launch ran."""
-    reached = {(span.file, span.line) for mutant in mutants for span in mutant.chain()}
+    reached = {(span.file, span.line) for mutant in mutants for span in call_chain(mutant.span)}
     for folder in "kernels", "pipeline":
         for path in sorted(Path(wl.__file__).with_name(folder).glob("*.py")):
             for number, line in enumerate(path.read_text().splitlines(), 1):

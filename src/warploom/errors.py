@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import linecache
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import PurePath
 
@@ -33,6 +34,13 @@ class Span:
     def __str__(self) -> str:
         here = f"  {self.file}:{self.line}\n    {self.text}"
         return here if self.caller is None else f"{here}\n  called from {str(self.caller).lstrip()}"
+
+
+def call_chain(span: Span | None) -> Iterator[Span]:
+    """The line, and then each line that called it."""
+    while span is not None:
+        yield span
+        span = span.caller
 
 
 class Error(Exception):

@@ -13,7 +13,7 @@ from pygments.lexers import get_lexer_by_name
 from pygments.token import Token
 
 from warploom.codegen.printer import Source
-from warploom.errors import Span
+from warploom.errors import Span, call_chain
 
 _STYLES = {Token.Comment: "comment", Token.Keyword: "keyword", Token.String: "string", Token.Number: "number"}
 
@@ -22,12 +22,6 @@ class Line(NamedTuple):
     number: int
     tokens: list[tuple[str, str]]  # (style, text)
     keys: str  # of the Python lines that it is, or comes from
-
-
-def _chain(span: Span | None) -> Iterator[Span]:
-    while span is not None:
-        yield span
-        span = span.caller
 
 
 def _highlighted(text: str, language: str) -> list[list[tuple[str, str]]]:
@@ -46,11 +40,11 @@ class Listings:
         self.source = source
         self.lines: dict[str, set[int]] = defaultdict(set)  # by file, the kernel's own first
         for span in *source.origins, *others:
-            for link in reversed(list(_chain(span))):
+            for link in reversed(list(call_chain(span))):
                 self.lines[link.file].add(link.line)
 
     def keys(self, span: Span | None) -> str:
-        return " ".join(f"{list(self.lines).index(link.file)}-{link.line}" for link in _chain(span))
+        return " ".join(f"{list(self.lines).index(link.file)}-{link.line}" for link in call_chain(span))
 
     def cpp(self) -> tuple[list[Line], list[Line]]:
         """The helpers, and the kernel."""
