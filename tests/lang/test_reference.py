@@ -10,7 +10,8 @@ DOCS = Path(__file__).parents[2] / "docs"
 
 
 def test_every_builtin_is_documented():
-    text = "".join((DOCS / f"{page}.md").read_text() for page in ("language", "porting", "targets"))
+    pages = ("language", "hardware", "porting", "targets")
+    text = "".join((DOCS / f"{page}.md").read_text() for page in pages)
     mentioned = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", text))))
     owners = [wl.Class, *(getattr(wl.Class, name) for name in ("mbarrier", "tma", "wgmma", "cluster", "fence"))]
     assert {name for owner in owners for name in dir(owner) if not name.startswith("_")} - mentioned == set()
