@@ -4,31 +4,28 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from warploom.errors import RaceError, Span
 from warploom.isa.machine import Blocked, Stamp
 from warploom.sim.deadlock import name_warps
-from warploom.sim.order import Clock, Event, join, race
-
-if TYPE_CHECKING:
-    from warploom.sim.warp import Warp
+from warploom.sim.order import Actor, Clock, Event, join, race
 
 
 class Rendezvous:
     """A barrier that opens when all its warps have come. With `counts_exited`, one that has exited is owed still."""
 
-    def __init__(self, name: str, warps: list[Warp], counts_exited: bool) -> None:
+    def __init__(self, name: str, warps: list[Actor], counts_exited: bool) -> None:
         self.name, self.warps, self.counts_exited = name, warps, counts_exited
-        self.arrivals: dict[Warp, int] = defaultdict(int)
+        self.arrivals: dict[Actor, int] = defaultdict(int)
         self.clocks: dict[int, Clock] = defaultdict(dict)
 
-    def arrive(self, warp: Warp, clock: Clock) -> None:
+    def arrive(self, warp: Actor, clock: Clock) -> None:
         self.arrivals[warp] += 1
         join(self.clocks[self.arrivals[warp]], clock)
 
-    def wait(self, warp: Warp, lap: int) -> Iterator[Blocked]:
-        def absent() -> list[Warp]:
+    def wait(self, warp: Actor, lap: int) -> Iterator[Blocked]:
+        def absent() -> list[Actor]:
             return [
                 other for other in self.warps if self.arrivals[other] < lap and (self.counts_exited or not other.exited)
             ]
@@ -55,24 +52,24 @@ class MBarrier:
         self.waits: dict[Any, Event] = {}  # that passed during this phase
         self.visits: dict[Any, Event] = {}  # by other blocks, which this one must outlive
         self.arrivals: Counter[Span | None] = Counter()  # in this phase
-        self.awaited: dict[Warp, tuple[int, Span | None]] = {}  # the phase and the line of each warp's latest wait
+        self.awaited: dict[Actor, tuple[int, Span | None]] = {}  # the phase and the line of each warp's latest wait
 
-    def missing_wait(self, copy: Event, warp: Warp) -> str:
+    def missing_wait(self, copy: Event, warp: Actor) -> str:
         text = f"a wait on {self.name} for phase {copy.time - 1}, whose parity is {(copy.time - 1) % 2}"
         awaited, span = self.awaited.get(warp, (0, None))
         return text if span is None else f"{text}. The latest, at {span.place}, passed {_passing(awaited)}"
 
-    def check_ready(self, warp: Warp) -> None:
+    def check_ready(self, warp: Actor) -> None:
         if not self.made.has_passed(warp.clock):
             raise race(self.name, "initialised", self.made, "used", warp.event())
         if warp.block is not self.made.warp.block:
             self._check_published(warp)
 
-    def _check_published(self, warp: Warp) -> None:
+    def _check_published(self, warp: Actor) -> None:
         if not self.published:
             raise race(self.name, "initialised", self.made, "signalled", warp.event(), "`fence.mbarrier_init`")
 
-    def _contribute(self, warp: Warp, what: str) -> None:
+    def _contribute(self, warp: Actor, what: str) -> None:
         if warp.clock.get(self, 0) < self.phase:
             raise warp.fault(
                 RaceError,
@@ -81,11 +78,11 @@ class MBarrier:
                 f"check the barrier's count ({self.expected}), its bytes, and the waits before this and their phases",
             )
 
-    def expect(self, warp: Warp, nbytes: int) -> None:
+    def expect(self, warp: Actor, nbytes: int) -> None:
         self._contribute(warp, "an announcement of bytes")
         self.owed_bytes += nbytes
 
-    def arrive(self, warp: Warp, count: int, also: Stamp | None = None) -> None:
+    def arrive(self, warp: Actor, count: int, also: Stamp | None = None) -> None:
         self._contribute(warp, "an arrival")
         if count > self.pending:
             raise warp.fault(
@@ -102,13 +99,13 @@ class MBarrier:
     def stamp(self, engine: bool = True) -> Stamp:
         return Stamp(self, self.phase + 1, engine)
 
-    def deliver(self, warp: Warp, nbytes: int) -> None:
+    def deliver(self, warp: Actor, nbytes: int) -> None:
         self._check_published(warp)
         self._contribute(warp, "a copy")
         self.owed_bytes -= nbytes
         self._release(warp)
 
-    def _release(self, warp: Warp) -> None:
+    def _release(self, warp: Actor) -> None:
         if warp.block is not self.made.warp.block:
             self.visits[warp] = warp.event()
         join(self.gathering, warp.publish())
@@ -138,7 +135,7 @@ class MBarrier:
         text += f" (it has had {', '.join(came)})" * bool(came)
         return text + f"; {-self.owed_bytes} bytes came that nobody announced" * (self.owed_bytes < 0)
 
-    def wait(self, warp: Warp, parity: int) -> Iterator[Blocked]:
+    def wait(self, warp: Actor, parity: int) -> Iterator[Blocked]:
         if parity not in (0, 1):
             raise warp.fault(RaceError, f"a phase is 0 or 1, not {parity}")
         # A parity names one phase only to a warp that knows the phase before that one to be over.
@@ -172,7 +169,7 @@ REMEDIES = {
 class Queue:
     """Asynchronous work of one or several warps. As an agent, its time is the number of batches that have finished."""
 
-    def __init__(self, kind: str, warps: list[Warp]) -> None:
+    def __init__(self, kind: str, warps: list[Actor]) -> None:
         self.kind, self.remedy = kind, REMEDIES.get(kind, f"a wait for the {kind}")
         self.commits = Rendezvous(f"the {kind} that they issue together", warps, counts_exited=True)
 
@@ -180,7 +177,7 @@ class Queue:
 class Batches:
     """One warp's side of a queue."""
 
-    def __init__(self, queue: Queue, warp: Warp) -> None:
+    def __init__(self, queue: Queue, warp: Actor) -> None:
         self.queue, self.warp = queue, warp
         self.committed = 0
         self.actions: list[tuple[int, Callable[[], object]]] = []

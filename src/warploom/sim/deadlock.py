@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import groupby
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from warploom.errors import DeadlockError
-
-if TYPE_CHECKING:
-    from warploom.sim.grid import Cluster
-    from warploom.sim.warp import Warp
+from warploom.isa.machine import Blocked
+from warploom.sim.order import Actor
 
 MOST_CLUSTERS_SHOWN = 2
+Stuck = Mapping[Actor, Blocked | None]  # a cluster's warps, and what each last waited for
 
 
 def number_warps(indices: Sequence[int]) -> str:
@@ -24,35 +23,37 @@ def number_warps(indices: Sequence[int]) -> str:
     return f"warp{'s' * (len(indices) > 1)} {', '.join(ranges)}"
 
 
-def name_warps(warps: Iterable[Warp]) -> str:
+def name_warps(warps: Iterable[Actor]) -> str:
     by_block = groupby(warps, lambda warp: warp.block)
     return " and ".join(f"{number_warps([warp.index for warp in own])} of {block.name}" for block, own in by_block)
 
 
-def _plight(cluster: Cluster) -> frozenset[Any]:
+def _reasons(cluster: Stuck) -> dict[Actor, str]:
+    return {warp: blocked.reason() for warp, blocked in cluster.items() if blocked and not warp.exited}
+
+
+def _plight(cluster: Stuck) -> frozenset[Any]:
     """Equal for clusters that are stuck in the same way."""
-    reasons = ((warp.statement, cluster.waiting[warp].reason()) for warp in cluster.running)
-    return frozenset((statement, re.sub(r"block \(.*?\)", "", reason)) for statement, reason in reasons)
+    return frozenset((warp.statement, re.sub(r"block \(.*?\)", "", why)) for warp, why in _reasons(cluster).items())
 
 
-def deadlock(resident: Sequence[Cluster], crowded: bool) -> DeadlockError:
-    """With `crowded`, other blocks are waiting for room on the chip."""
-    stuck: dict[Any, list[Warp]] = defaultdict(list)
-    different: dict[Any, Cluster] = {}
+def deadlock(resident: Sequence[Stuck], filled_sms: int) -> DeadlockError:
+    """With `filled_sms`, other blocks are waiting for room on a chip of that many multiprocessors."""
+    stuck: dict[Any, list[Actor]] = defaultdict(list)
+    different: dict[Any, Stuck] = {}
     for cluster in resident:
         different.setdefault(_plight(cluster), cluster)
     shown = list(different.values())[:MOST_CLUSTERS_SHOWN]
     for cluster in shown:
-        for warp in cluster.running:
-            stuck[str(warp.group), cluster.waiting[warp].reason(), warp.statement.span].append(warp)
+        for warp, reason in _reasons(cluster).items():
+            stuck[str(warp.group), reason, warp.statement.span].append(warp)
     lines = ["deadlock: no warp can go on."]
     for (group, reason, span), warps in stuck.items():
         lines.append(f"In {group}, {name_warps(warps)} wait{'s' * (len(warps) == 1)} {reason}:\n{span}")
-    if exited := [warp for cluster in shown for block in cluster.blocks for warp in block.warps if warp.exited]:
+    if exited := [warp for cluster in shown for warp in cluster if warp.exited]:
         lines.append(f"Already exited: {name_warps(exited)}.")
-    if others := sum(len(cluster.blocks) for cluster in resident if cluster not in shown):
-        lines.append(f"Blocks that are stuck too: {others}.")
-    if crowded:
-        sms = resident[0].blocks[0].grid.kernel.target.sms
-        lines.append(f"Other blocks cannot start, because these fill all {sms} multiprocessors.")
+    if others := {warp.block for cluster in resident if cluster not in shown for warp in cluster}:
+        lines.append(f"Blocks that are stuck too: {len(others)}.")
+    if filled_sms:
+        lines.append(f"Other blocks cannot start, because these fill all {filled_sms} multiprocessors.")
     return DeadlockError("\n".join(lines))

@@ -38,7 +38,8 @@ def _block(warp: Warp, block: Block) -> Iterator[Blocked]:
                 warp.touched.clear()
                 if (waiting := statement.run(warp)) is not None:
                     yield from waiting
-                warp.grid.observe(warp, statement)
+                if warp.observer is not None:
+                    warp.observer(warp, statement)
             case core.Let(var, value):
                 _claim_registers(warp, statement)
                 warp.variables[var] = warp.value(value)

@@ -18,6 +18,7 @@ from warploom.sim.order import Event
 
 PAGE = 512
 NO_LANE = -1
+VERBS = {"read": "read", "write": "written", "atomic": "added to"}
 
 
 @dataclass(eq=False)

@@ -8,13 +8,13 @@ not by the order in which the simulator happened to run warps, one run covers ev
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from warploom.errors import RaceError, Span
-from warploom.ir.core import Group
-
-if TYPE_CHECKING:
-    from warploom.sim.warp import Warp
+from warploom.ir.core import Group, Statement
+from warploom.isa.machine import Stamp
 
 Clock = dict[Any, int]
 
@@ -30,7 +30,7 @@ def join(clock: Clock, other: Clock) -> Clock:
 class Lanes:
     """The agent of a warp's ordinary accesses. Its shadows, `fenced`, are how far the async proxy knows of those."""
 
-    warp: Warp
+    warp: Actor
 
     def __post_init__(self) -> None:
         self.fenced = {"shared": object(), "global": object()}
@@ -52,7 +52,7 @@ class Event(NamedTuple):
 
     agent: Any
     time: int
-    warp: Warp
+    warp: Actor
     group: Group
     span: Span | None
     operation: str = ""  # what the warp set going, if it did not act itself
@@ -69,7 +69,74 @@ class Event(NamedTuple):
         return f"{operation}{self.warp.name}, in {self.group}\n{self.span or '  on entry'}"
 
 
-def missing_order(event: Event, later: Warp) -> str:
+@dataclass(eq=False)
+class Site:
+    """A block, as far as order goes. As an agent, it shows only that it has started."""
+
+    name: str
+    cluster: object
+
+
+class Actor:
+    """A warp, as far as order goes: where it is, and what it knows to be over."""
+
+    def __init__(self, block: Site, index: int, lanes: int, group: Group) -> None:
+        self.block, self.index, self.lanes, self.group = block, index, lanes, group
+        self.name = f"warp {index} of {block.name}"
+        self.statement = Statement()
+        self.exited = False
+        self.suspicion = ""  # something odd that it did, which may be the cause of a later fault
+
+        # When only some lanes run, what they do and learn is kept apart until the warp next synchronises.
+        self.active, self.whole = np.ones(lanes, bool), True
+        self.everyone, self.few = Lanes(self), Lanes(self)
+        self.common: Clock = {block: 1}
+        self.private: Clock = {}
+        self.time = 1
+
+    def activate(self, active: np.ndarray) -> None:
+        self.active, self.whole = active, bool(active.all())
+        if not self.whole:
+            join(self.private, self.common)
+
+    @property
+    def clock(self) -> Clock:
+        return self.common if self.whole else self.private
+
+    def learn(self, clock: Clock) -> None:
+        join(self.clock, clock)
+
+    def publish(self) -> Clock:
+        """All that the active lanes have done or learnt."""
+        known = (
+            {**join(dict(self.common), self.private), self.everyone: self.time} if self.whole else dict(self.private)
+        )
+        known[self.few] = self.time
+        self.time += 1
+        return known
+
+    def event(self, by: Stamp | None = None, statement: Statement | None = None) -> Event:
+        """What this warp is doing now or, with `by`, what it sets going."""
+        cause: Any = statement or self.statement
+        if by is None:
+            return Event(self.everyone if self.whole else self.few, self.time, self, self.group, cause.span)
+        return Event(by.agent, by.time, self, self.group, cause.span, cause.operation)
+
+    def fault(self, kind: type[Exception], message: str) -> Exception:
+        return kind(f"{message}.\nThis is in {self.event()}")
+
+    def sync_warp(self) -> None:
+        if self.whole:
+            self.common, self.private = self.publish(), {}
+        else:
+            self.private.update(self.publish())
+
+    def fence_proxy(self, space: str) -> None:
+        seen = {agent.fenced[space]: time for agent, time in self.publish().items() if isinstance(agent, Lanes)}
+        self.learn(seen)
+
+
+def missing_order(event: Event, later: Actor) -> str:
     """What would order the work of `later` after this event."""
     earlier = event.warp
     if not isinstance(event.agent, Lanes):

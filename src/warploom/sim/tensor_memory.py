@@ -3,20 +3,17 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from warploom.errors import MemoryAccessError
 from warploom.isa.machine import Blocked, Stamp
 from warploom.isa.tcgen05 import COLUMNS, LANES
-from warploom.sim.order import Event, missing_order, race
-
-if TYPE_CHECKING:
-    from warploom.sim.warp import Warp
+from warploom.sim.order import Actor, Event, missing_order, race
 
 SYNC_BEFORE_FREE = "a `self.sync()` of a group that holds both, before the `tcgen05.dealloc`"
 
@@ -49,21 +46,22 @@ class Allocation(NamedTuple):
 
 
 class TensorMemory:
-    def __init__(self, poison: int) -> None:
+    def __init__(self, poison: int, note_uninitialised: Callable[[str, Event], None]) -> None:
+        self.note_uninitialised = note_uninitialised
         self.cells, self.written = np.empty((LANES, COLUMNS), np.uint32), np.empty((LANES, COLUMNS), bool)
         self.poison = poison * 0x01010101
         self.allocations: list[Allocation] = []
         self.frees: dict[Allocation, Event] = {}
         self.allowance = COLUMNS  # the most that the next allocation may take
         self.history: dict[tuple[str, Region, Any], Event] = {}
-        self.products: dict[tuple[Warp, int], Stream] = defaultdict(
+        self.products: dict[tuple[Actor, int], Stream] = defaultdict(
             partial(Stream, "`acc.wait()`, or a wait on the barrier of a later `tcgen05.commit` by the same thread")
         )
-        self.stores: dict[Warp, Stream] = defaultdict(partial(Stream, "`tcgen05.wait_store()`, and then a `sync()`"))
+        self.stores: dict[Actor, Stream] = defaultdict(partial(Stream, "`tcgen05.wait_store()`, and then a `sync()`"))
 
     # ---- Allocation
 
-    def allocate(self, warp: Warp, count: int, name: str) -> Generator[Blocked, None, int]:
+    def allocate(self, warp: Actor, count: int, name: str) -> Generator[Blocked, None, int]:
         if count > self.allowance:
             rule = f"more than an earlier one ({self.allowance})" if self.allowance else "any after relinquishing"
             raise warp.fault(MemoryAccessError, f"an allocation of tensor memory ({count} columns) may not take {rule}")
@@ -83,7 +81,7 @@ class TensorMemory:
     def relinquish(self) -> None:
         self.allowance = 0
 
-    def free(self, warp: Warp, address: int, count: int) -> None:
+    def free(self, warp: Actor, address: int, count: int) -> None:
         self._access(warp, "freed", address, np.arange(LANES), count, None)
         allocation = self._owner(address)
         self.allocations.remove(allocation)
@@ -98,34 +96,34 @@ class TensorMemory:
 
     # ---- Products
 
-    def _issuer(self, warp: Warp) -> Stream:
+    def _issuer(self, warp: Actor) -> Stream:
         return self.products[warp, int(warp.active.argmax())]
 
-    def product_stamp(self, warp: Warp) -> Stamp:
+    def product_stamp(self, warp: Actor) -> Stamp:
         return self._issuer(warp).stamp()
 
-    def commit(self, warp: Warp) -> Stamp:
+    def commit(self, warp: Actor) -> Stamp:
         return self._issuer(warp).close()
 
-    def add_product(self, warp: Warp, address: int, lanes: np.ndarray, product: np.ndarray, accumulate: bool) -> None:
+    def add_product(self, warp: Actor, address: int, lanes: np.ndarray, product: np.ndarray, accumulate: bool) -> None:
         place = self._access(warp, "summed into", address, lanes, product.shape[1], self.product_stamp(warp))
         total = product + self._read(warp, place).view(product.dtype) if accumulate else product
         self.cells[place], self.written[place] = total.view(np.uint32), True
 
     # ---- Loads and stores
 
-    def load(self, warp: Warp, address: int, shape: Sequence[int]) -> np.ndarray:
+    def load(self, warp: Actor, address: int, shape: Sequence[int]) -> np.ndarray:
         return self._read(warp, self._own_lanes(warp, "read", address, shape, None))
 
-    def store(self, warp: Warp, address: int, cells: np.ndarray) -> None:
+    def store(self, warp: Actor, address: int, cells: np.ndarray) -> None:
         place = self._own_lanes(warp, "written", address, cells.shape, self.stores[warp].stamp())
         self.cells[place], self.written[place] = cells, True
 
-    def wait_stores(self, warp: Warp) -> None:
+    def wait_stores(self, warp: Actor) -> None:
         finished = self.stores[warp].close()
         warp.learn({finished.agent: finished.time})
 
-    def _own_lanes(self, warp: Warp, verb: str, address: int, shape: Sequence[int], by: Stamp | None) -> Any:
+    def _own_lanes(self, warp: Actor, verb: str, address: int, shape: Sequence[int], by: Stamp | None) -> Any:
         first, lane = warp.index % 4 * 32, address >> 16
         if not first <= lane <= first + 32 - shape[0]:
             message = f"this warp reaches only lanes {first} to {first + 31} of tensor memory, not those from {lane}"
@@ -141,13 +139,13 @@ class TensorMemory:
         name, columns, _ = self._owner(column)
         return f"lane {lane}, column {column - columns.start} of `{name}` in tensor memory"
 
-    def _read(self, warp: Warp, place: tuple[np.ndarray, slice]) -> np.ndarray:
+    def _read(self, warp: Actor, place: tuple[np.ndarray, slice]) -> np.ndarray:
         if not (known := self.written[place]).all():
             row, column = np.argwhere(~known)[0]
-            warp.grid.note_uninitialised(self._describe(place[0][row], place[1].start + column), warp.event())
+            self.note_uninitialised(self._describe(place[0][row], place[1].start + column), warp.event())
         return self.cells[place]
 
-    def _access(self, warp: Warp, verb: str, address: int, lanes: np.ndarray, count: int, by: Stamp | None) -> Any:
+    def _access(self, warp: Actor, verb: str, address: int, lanes: np.ndarray, count: int, by: Stamp | None) -> Any:
         """Checks an access and notes it. Returns its index into the cells."""
         lanes, start = lanes + (address >> 16), address & 0xFFFF
         if not any(start in columns and start + count <= columns.stop for _, columns, _ in self.allocations):

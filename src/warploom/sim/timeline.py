@@ -17,6 +17,7 @@ from warploom.ir.memory import SharedMemory
 from warploom.isa import buffer, cp_async, mbarrier, memory, mma, sync, tcgen05, tma, wgmma
 from warploom.isa.machine import Instruction
 from warploom.sim.deadlock import number_warps
+from warploom.sim.order import Actor
 from warploom.sim.warp import Warp
 
 LENGTHS = {"load": 5, "shared": 5, "product": 5, "store": 5, "wait": 3, "signal": 3, "sync": 1}
@@ -66,8 +67,8 @@ class Timeline:
 
     def __init__(self) -> None:
         self.block: Any = None
-        self.steps: dict[Warp, list[Step]] = defaultdict(list)
-        self.positions: dict[Warp, list[int]] = defaultdict(list)  # where each warp was at each of its clock's times
+        self.steps: dict[Actor, list[Step]] = defaultdict(list)
+        self.positions: dict[Actor, list[int]] = defaultdict(list)  # where each warp was at each of its clock's times
         self._bases = cache(_bases)
 
     def __call__(self, warp: Warp, instruction: Instruction) -> None:
@@ -79,10 +80,10 @@ class Timeline:
         positions = self.positions[warp]  # a wait publishes before it blocks, and anything else as it ends
         positions += [before if kind in ("sync", "wait") else self._end(warp)] * (warp.time - len(positions))
 
-    def _end(self, warp: Warp) -> int:
+    def _end(self, warp: Actor) -> int:
         return self.steps[warp][-1].end if self.steps[warp] else 0
 
-    def _position(self, warp: Warp, time: int) -> int:
+    def _position(self, warp: Actor, time: int) -> int:
         return self.positions[warp][time] if time < len(self.positions[warp]) else self._end(warp)
 
     def _record(self, warp: Warp, instruction: Instruction, kind: str) -> None:
@@ -114,7 +115,7 @@ class Timeline:
 
     def roles(self) -> dict[str, list[Step]]:
         """The steps of each set of warps that do the same."""
-        alike: dict[Any, list[Warp]] = defaultdict(list)
+        alike: dict[Any, list[Actor]] = defaultdict(list)
         for warp in sorted(self.steps, key=lambda warp: warp.index):
             if any(step.kind != "sync" for step in self.steps[warp]):
                 alike[tuple((step.kind, step.span) for step in self.steps[warp])].append(warp)

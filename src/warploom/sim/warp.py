@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
@@ -14,25 +14,24 @@ from warploom.ir.expr import Element, Expr, Registers, Var
 from warploom.ir.kernel import MapParameter
 from warploom.ir.launch import TensorMap
 from warploom.ir.memory import BarrierRef
-from warploom.isa.machine import Address, Blocked, Stamp
+from warploom.isa.machine import Address, Blocked, Instruction, Stamp
 from warploom.sim.barriers import Batches, MBarrier, Queue, Rendezvous
-from warploom.sim.memory import NO_LANE, Access, Footprint, Memory
-from warploom.sim.order import Clock, Event, Lanes, Passed, join, race, relaxed
-
-if TYPE_CHECKING:
-    from warploom.sim.grid import Block
+from warploom.sim.memory import NO_LANE, VERBS, Access, Footprint, Memory
+from warploom.sim.order import Actor, Clock, Event, Lanes, Passed, race, relaxed
+from warploom.sim.state import Block
 
 PREVIOUS_KERNEL = "the previous kernel"
-VERBS = {"read": "read", "write": "written", "atomic": "added to"}
 FENCES = {"shared": "`fence.proxy_async()`", "global": '`fence.proxy_async(space="global")`'}
+Observer = Callable[["Warp", Instruction], None]  # called after each instruction
 
 
-class Warp:
-    def __init__(self, block: Block, index: int) -> None:
-        self.block, self.index, self.rank, self.grid = block, index, block.rank, block.grid
-        self.program, self.tensor_memory = self.grid.program, block.tensor_memory
-        self.name = f"warp {index} of {block.name}"
-        self.lanes = self.grid.kernel.target.warp_size
+class Warp(Actor):
+    block: Block
+
+    def __init__(self, block: Block, index: int, observer: Observer | None) -> None:
+        self.rank, self.grid, self.tensor_memory = block.rank, block.grid, block.tensor_memory
+        self.program, self.observer = self.grid.program, observer
+        super().__init__(block, index, self.grid.kernel.target.warp_size, self.grid.kernel.whole_block())
         self.lane = np.arange(self.lanes, dtype=np.int32)[:, None]
         self.specials = {"lane": self.lane, "warp": np.int32(index), "elected": self.lane == 0, **block.specials}
         self.variables: dict[Var, Any] = dict(self.grid.scalars)
@@ -40,57 +39,10 @@ class Warp:
         self.in_flight: dict[Registers, tuple[Stamp, Statement]] = {}
         self.unfenced: dict[Registers, Statement] = {}
         self.queues: dict[str, Batches] = {}
-        self.statement = Statement()
-        self.group = self.grid.kernel.whole_block()
-        self.exited = self.owes_cluster_wait = False
-        self.suspicion = ""  # something odd that it did, which may be the cause of a later fault
+        self.owes_cluster_wait = False
         self.touched: list[int] = []  # for observers: where the latest instruction went in this block's shared memory
 
-        # When only some lanes run, what they do and learn is kept apart until the warp next synchronises.
-        self.active, self.whole = np.ones(self.lanes, bool), True
-        self.everyone, self.few = Lanes(self), Lanes(self)
-        self.common: Clock = {block: 1}  # as an agent, a block shows only that it has started
-        self.private: Clock = {}
-        self.time = 1
-
-    def activate(self, active: np.ndarray) -> None:
-        self.active, self.whole = active, bool(active.all())
-        if not self.whole:
-            join(self.private, self.common)
-
     # ---- Order
-
-    @property
-    def clock(self) -> Clock:
-        return self.common if self.whole else self.private
-
-    def learn(self, clock: Clock) -> None:
-        join(self.clock, clock)
-
-    def publish(self) -> Clock:
-        """All that the active lanes have done or learnt."""
-        known = (
-            {**join(dict(self.common), self.private), self.everyone: self.time} if self.whole else dict(self.private)
-        )
-        known[self.few] = self.time
-        self.time += 1
-        return known
-
-    def event(self, by: Stamp | None = None, statement: Statement | None = None) -> Event:
-        """What this warp is doing now or, with `by`, what it sets going."""
-        cause: Any = statement or self.statement
-        if by is None:
-            return Event(self.everyone if self.whole else self.few, self.time, self, self.group, cause.span)
-        return Event(by.agent, by.time, self, self.group, cause.span, cause.operation)
-
-    def fault(self, kind: type[Exception], message: str) -> Exception:
-        return kind(f"{message}.\nThis is in {self.event()}")
-
-    def sync_warp(self) -> None:
-        if self.whole:
-            self.common, self.private = self.publish(), {}
-        else:
-            self.private.update(self.publish())
 
     def sync_group(self, group: Group) -> Iterator[Blocked]:
         first = group.starts[self.uniform(group.which)] // self.lanes
@@ -112,10 +64,6 @@ class Warp:
         self.owes_cluster_wait = False
         meeting = self.block.cluster.meeting
         return meeting.wait(self, meeting.arrivals[self])
-
-    def fence_proxy(self, space: str) -> None:
-        seen = {agent.fenced[space]: time for agent, time in self.publish().items() if isinstance(agent, Lanes)}
-        self.learn(seen)
 
     def wait_previous_kernel(self) -> None:
         self.learn({PREVIOUS_KERNEL: 1})
@@ -157,7 +105,7 @@ class Warp:
     def release(self, address: Address, value: int) -> None:
         _, released, _ = self._semaphore(address)
         self.grid.write(
-            self,
+            self.event(),
             self.memory(address),
             np.array([self.uniform(address.offset)]),
             np.array([[value]], np.int32).view(np.uint8),
@@ -325,7 +273,7 @@ class Warp:
         self, memory: Memory, offsets: np.ndarray, data: np.ndarray, mask: Any = True, by: Stamp | None = None
     ) -> None:
         taking, chosen, _ = self._access(memory, offsets, data.shape[-1], mask, "write", by)
-        self.grid.write(self, memory, chosen, data[taking])
+        self.grid.write(self.event(), memory, chosen, data[taking])
 
     def add(self, memory: Memory, offsets: np.ndarray, values: np.ndarray, mask: Any) -> None:
         taking, chosen, footprint = self._access(memory, offsets, values.itemsize, mask, "atomic", None)
@@ -333,4 +281,4 @@ class Warp:
         places, which = np.unique(chosen, return_inverse=True)
         sums = memory.gather(memory.data, places, values.itemsize).view(values.dtype)
         np.add.at(sums[:, 0], which, values[taking])
-        self.grid.write(self, memory, places, sums.view(np.uint8))
+        self.grid.write(self.event(), memory, places, sums.view(np.uint8))
