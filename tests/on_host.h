@@ -14,6 +14,12 @@ extern "C" { alignas(1024) char memory[64 << 10]; }
 #define __builtin_amdgcn_workgroup_id_z() host_block[2]
 #define __builtin_amdgcn_readfirstlane(value) (value)
 #define __builtin_amdgcn_fence(...)
+#define __builtin_amdgcn_exp2f __builtin_exp2f
+#define __builtin_amdgcn_logf __builtin_log2f
+#define __builtin_amdgcn_rcpf(x) (1 / (x))
+#define __builtin_amdgcn_rsqf(x) (1 / __builtin_sqrtf(x))
+#define __builtin_amdgcn_sinf(turns) __builtin_sin(6.283185307179586 * (turns))
+#define __builtin_amdgcn_cosf(turns) __builtin_cos(6.283185307179586 * (turns))
 #define __builtin_amdgcn_s_barrier() pthread_barrier_wait(&host_block_barrier)
 #define __builtin_amdgcn_wave_barrier() pthread_barrier_wait(&host_wave_barriers[host_thread / 64])
 

@@ -15,12 +15,8 @@ switch template this thread_local throw true try typedef typeid typename typeof 
 volatile wchar_t while xor xor_eq linux unix assert errno offsetof"""
 _OURS = """u8 u16 u32 u64 i8 i16 i64 u32x2 u32x4 TensorMap Bits bit_cast pack unpack vector memory shared lane warp i
 block_x block_y block_z cluster_rank threadIdx blockIdx blockDim gridDim warpSize printf memcpy"""
-_MATH = [
-    name + suffix
-    for name in ("fmin", "fmax", "fabs", "fma", "fmod", "exp", "exp2", "log", "sqrt", "floor", "rint")
-    for suffix in ("", "f")
-]
-RESERVED = frozenset([*_KEYWORDS.split(), *_OURS.split(), *_MATH])
+_MATH = "fmin fmax fabs fma fmod exp exp2 log log2 pow tanh erf sin cos sqrt floor rint"
+RESERVED = frozenset([*_KEYWORDS.split(), *_OURS.split(), *_MATH.split(), *(f"{name}f" for name in _MATH.split())])
 
 
 def identifier(name: str) -> str:

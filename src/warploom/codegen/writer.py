@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from warploom import dtypes as t
-from warploom.codegen import dialects, floats
+from warploom.codegen import floats, maths
 from warploom.codegen.dialects import TYPES, is_narrow_float
 from warploom.codegen.names import Names
 from warploom.dtypes import DataType
@@ -295,15 +295,12 @@ class Writer:
             return ("!" if dtype is t.boolean else operator.symbol) + self.within(a, PRIMARY), UNARY
         if operator.symbol:
             return self._infix(a, operator.symbol, b, operator.precedence)
-        if operator is op.RECIPROCAL and dtype is t.float32 and self.target.vendor == "nvidia":
-            return self.ptx("reciprocal", "rcp.approx.f32 $result, $x;", returns=dtype, pure=True, x=a), PRIMARY
-        if operator is op.RECIPROCAL:
+        if operator is op.RECIPROCAL and dtype is t.float64:
             return self.expression(apply(op.DIV, 1, a))
         if dtype.is_float and operator in (op.FLOOR_DIV, op.MOD):
             return f"{floats.floor_division(self, operator, dtype)}({self(a)}, {self(b)})", PRIMARY
         if dtype.is_float:
-            function = dialects.math_function(self.target, operator.name, dtype)
-            return f"{function}({', '.join(map(self, value.arguments))})", PRIMARY
+            return f"{maths.function(self, operator, dtype)}({', '.join(map(self, value.arguments))})", PRIMARY
         if operator is op.ABS:
             return self.expression(apply(op.SELECT, a < 0, apply(op.NEG, a), a))
         if operator in (op.FLOOR_DIV, op.MOD):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -24,6 +25,20 @@ class Operator:
 
 def _fused(a: Any, b: Any, c: Any) -> Any:
     return np.float64(a) * np.float64(b) + np.float64(c)
+
+
+def _erf(x: Any) -> Any:
+    return np.vectorize(math.erf, otypes=[np.float64])(x)
+
+
+def _flushed(x: Any) -> Any:
+    x = convert(x, float32)
+    return np.where(np.abs(x) < np.finfo(np.float32).tiny, np.copysign(np.float32(0), x), x)
+
+
+def _approximate(name: str, exact: Callable[[Any], Any]) -> Operator:
+    """The hardware's last bits are its own, but that it takes subnormals for zero is simulated."""
+    return Operator(f"approx_{name}", lambda x: _flushed(exact(_flushed(x).astype(np.float64)))[()])
 
 
 ADD = Operator("add", np.add, "+", 6)
@@ -50,8 +65,21 @@ FMA = Operator("fma", _fused)
 EXP = Operator("exp", np.exp)
 EXP2 = Operator("exp2", np.exp2)
 LOG = Operator("log", np.log)
+LOG2 = Operator("log2", np.log2)
+POW = Operator("pow", np.power)
+TANH = Operator("tanh", np.tanh)
+ERF = Operator("erf", _erf)
+SIN = Operator("sin", np.sin)
+COS = Operator("cos", np.cos)
 SQRT = Operator("sqrt", np.sqrt)
 RECIPROCAL = Operator("reciprocal", np.reciprocal)  # the hardware's, to within a unit in the last place
+APPROX_EXP2 = _approximate("exp2", np.exp2)
+APPROX_LOG2 = _approximate("log2", np.log2)
+APPROX_RCP = _approximate("rcp", np.reciprocal)
+APPROX_RSQRT = _approximate("rsqrt", lambda x: 1 / np.sqrt(x))
+APPROX_SIN = _approximate("sin", np.sin)
+APPROX_COS = _approximate("cos", np.cos)
+APPROX_TANH = Operator("approx_tanh", np.tanh)
 FLOOR = Operator("floor", np.floor)
 ROUND = Operator("rint", np.rint)
 SELECT = Operator("select", np.where)
@@ -59,6 +87,8 @@ CAST = Operator("cast", lambda value: value)
 BITCAST = Operator("bitcast", lambda value: value)
 
 COMPARISONS = (LT, LE, EQ, NE)
+TRANSCENDENTAL = (EXP, EXP2, LOG, LOG2, POW, TANH, ERF, SIN, COS)
+APPROXIMATE = (APPROX_EXP2, APPROX_LOG2, APPROX_RCP, APPROX_RSQRT, APPROX_SIN, APPROX_COS, APPROX_TANH)
 
 
 def convert(value: Any, dtype: DataType) -> Any:

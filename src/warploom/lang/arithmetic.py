@@ -14,7 +14,18 @@ from warploom.ir import tiles
 from warploom.ir.expr import bitcast
 from warploom.ir.operators import Operator
 from warploom.lang.context import axis_of, constant_int, data_type, emit, expect
-from warploom.lang.values import RegisterTensor, Scalar, Value, elementwise, operate, select, to_expr
+from warploom.lang.values import (
+    Operand,
+    RegisterTensor,
+    Scalar,
+    Value,
+    common_type,
+    elementwise,
+    in_float32,
+    operate,
+    select,
+    to_expr,
+)
 from warploom.lang.views import SharedTensor
 from warploom.layout.register import RegisterLayout
 
@@ -41,7 +52,51 @@ def _reduce(operator: Operator, x: RegisterTensor, dim: Dims, keepdim: bool, out
     return deliver(result if keepdim else result.reshape(*(s for a, s in enumerate(x.shape) if a not in axes)), out)
 
 
+def _approximate(operator: Operator, x: Operand) -> Any:
+    if common_type(x) is t.float64:
+        raise CompileError("the approximations are of float32: convert with `.to(wl.float32)`, or drop `approx`")
+    return operate(operator, x)
+
+
+class Approximations:
+    """The hardware's own functions of float32, good to about 22 bits. All but `tanh` take subnormals for zero."""
+
+    def exp2(self, x: Operand, out: Out = None) -> Any:
+        """`2 ** x`."""
+        return deliver(_approximate(op.APPROX_EXP2, x), out)
+
+    def exp(self, x: Operand, out: Out = None) -> Any:
+        """`exp2` after a multiplication, whose rounding adds an error that grows with `x`."""
+        return deliver(in_float32(lambda wide: self.exp2(wide * math.log2(math.e)), x), out)
+
+    def log2(self, x: Operand, out: Out = None) -> Any:
+        """Between 0.5 and 2, its error is absolute and not relative."""
+        return deliver(_approximate(op.APPROX_LOG2, x), out)
+
+    def rcp(self, x: Operand, out: Out = None) -> Any:
+        """`1 / x`."""
+        return deliver(_approximate(op.APPROX_RCP, x), out)
+
+    def rsqrt(self, x: Operand, out: Out = None) -> Any:
+        """`1 / sqrt(x)`."""
+        return deliver(_approximate(op.APPROX_RSQRT, x), out)
+
+    def tanh(self, x: Operand, out: Out = None) -> Any:
+        """Good to 11 bits. AMD has no such instruction, and takes five, with an absolute error."""
+        return deliver(_approximate(op.APPROX_TANH, x), out)
+
+    def sin(self, x: Operand, out: Out = None) -> Any:
+        """Of radians. Its error is absolute, and grows with `x` beyond a turn."""
+        return deliver(_approximate(op.APPROX_SIN, x), out)
+
+    def cos(self, x: Operand, out: Out = None) -> Any:
+        """Of radians. Its error is absolute, and grows with `x` beyond a turn."""
+        return deliver(_approximate(op.APPROX_COS, x), out)
+
+
 class TileArithmetic:
+    approx = Approximations()
+
     def arange(self, size: int) -> RegisterTensor:
         """The int32 tile 0, 1, ..., size - 1."""
         tile = RegisterTensor(t.int32, [constant_int(size, "a tile's size", 1)])
@@ -135,6 +190,34 @@ class TileArithmetic:
 
     def log(self, x: Any, out: Out = None) -> Any:
         return deliver(operate(op.LOG, x), out)
+
+    def log2(self, x: Operand, out: Out = None) -> Any:
+        """The logarithm to base 2."""
+        return deliver(operate(op.LOG2, x), out)
+
+    def pow(self, x: Operand, y: Operand, out: Out = None) -> Any:
+        """`x` to the power `y`, as a float. The special cases are C's: a negative `x` needs a whole `y`."""
+        return deliver(operate(op.POW, x, y), out)
+
+    def tanh(self, x: Operand, out: Out = None) -> Any:
+        """The hyperbolic tangent."""
+        return deliver(operate(op.TANH, x), out)
+
+    def erf(self, x: Operand, out: Out = None) -> Any:
+        """The error function."""
+        return deliver(operate(op.ERF, x), out)
+
+    def sigmoid(self, x: Operand, out: Out = None) -> Any:
+        """`1 / (1 + exp(-x))`."""
+        return deliver(in_float32(lambda wide: 1 / (1 + self.exp(-wide)), x), out)
+
+    def sin(self, x: Operand, out: Out = None) -> Any:
+        """Of radians, however many."""
+        return deliver(operate(op.SIN, x), out)
+
+    def cos(self, x: Operand, out: Out = None) -> Any:
+        """Of radians, however many."""
+        return deliver(operate(op.COS, x), out)
 
     def sqrt(self, x: Any, out: Out = None) -> Any:
         return deliver(operate(op.SQRT, x), out)

@@ -63,6 +63,12 @@ RUN_TIME_BUILTINS: dict[Any, Any] = {
     math.exp: partial(operate, op.EXP),
     math.exp2: partial(operate, op.EXP2),
     math.log: partial(operate, op.LOG),
+    math.log2: partial(operate, op.LOG2),
+    math.pow: partial(operate, op.POW),
+    math.tanh: partial(operate, op.TANH),
+    math.erf: partial(operate, op.ERF),
+    math.sin: partial(operate, op.SIN),
+    math.cos: partial(operate, op.COS),
     math.sqrt: partial(operate, op.SQRT),
 }
 MUTATORS = {"append", "extend", "insert", "pop", "remove", "clear", "update", "add", "sort", "reverse", "setdefault"}

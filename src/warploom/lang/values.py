@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -22,9 +22,9 @@ from warploom.lang.mistakes import refusal
 
 MAX_TILE_ELEMENTS = 1 << 18  # the bytes in a multiprocessor's registers
 MAX_PRIVATE_ARRAY = 256
-MAX_EXPONENT = 64  # a power is multiplied out
+MAX_EXPONENT = 64  # a constant power is multiplied out
 _BITWISE = (op.AND, op.OR, op.XOR, op.NOT, op.SHL, op.SHR)
-_REAL = (op.DIV, op.EXP, op.EXP2, op.LOG, op.SQRT, op.RECIPROCAL, op.FMA)
+_REAL = (op.DIV, op.SQRT, op.RECIPROCAL, op.FMA, *op.TRANSCENDENTAL, *op.APPROXIMATE)
 
 
 def _binary(operator: Operator, reflected: bool = False) -> Callable[[Any, Any], Any]:
@@ -91,7 +91,12 @@ class Value:
         return other // self, other % self
 
     def __pow__(self, power: Any) -> Any:
-        return math.prod([self] * constant_int(power, "an exponent", 0, MAX_EXPONENT))
+        if isinstance(power, int) and 0 <= power <= MAX_EXPONENT:
+            return math.prod([self] * power)
+        return _power(self, power)
+
+    def __rpow__(self, base: Any) -> Any:
+        return _power(base, self)
 
     def __bool__(self) -> bool:
         raise CompileError(f"{self!r} is not known when compiling, but a constant is needed here")
@@ -253,6 +258,13 @@ class RegisterTensor(Value):
                 self._for_offsets([*offsets[:axis], as_expr(choice), *offsets[axis + 1 :]], box, action)
 
 
+# For the signatures of a kernel's helpers: a constant, or a value that is known only when the kernel runs.
+Int: TypeAlias = int | Scalar
+Float: TypeAlias = float | Scalar
+Bool: TypeAlias = bool | Scalar
+Operand: TypeAlias = float | Scalar | RegisterTensor  # of element-wise arithmetic
+
+
 # ---- Indices
 
 
@@ -378,7 +390,7 @@ def operate(operator: Operator, *values: Any) -> Any:
     elif dtype is t.boolean and operator not in (op.AND, op.OR, op.XOR, op.NOT, op.EQ, op.NE):
         dtype = t.int32
     operands = [to_expr(value, dtype) for value in values]
-    if dtype is t.float64 and operator in (op.EXP, op.EXP2, op.LOG) and builder().target.vendor == "amd":
+    if dtype is t.float64 and operator in op.TRANSCENDENTAL and builder().target.vendor == "amd":
         raise CompileError(f"{builder().target} has no `{operator}` in float64: convert with `.to(wl.float32)`")
     if isinstance(last := values[-1], int) and not dtype.is_float:
         if operator in (op.FLOOR_DIV, op.MOD) and last == 0:
@@ -388,6 +400,23 @@ def operate(operator: Operator, *values: Any) -> Any:
     if operator in (op.ROUND, op.FLOOR) and not dtype.is_float:
         return +values[0]
     return elementwise(lambda *_: apply(operator, *operands), *values)
+
+
+def _power(base: Operand, exponent: Operand) -> Any:
+    if not common_type(base, exponent).is_float:
+        raise CompileError(
+            f"an integer's exponent must be a constant from 0 to {MAX_EXPONENT}, not {exponent!r}: "
+            "use `<<` for a power of 2, or `self.pow` for a float"
+        )
+    return operate(op.POW, base, exponent)
+
+
+def in_float32(function: Callable[[Any], Any], x: Operand) -> Any:
+    """A formula of several steps, rounded once to a 16-bit float if that is what `x` is."""
+    dtype = common_type(x)
+    wide = t.float64 if dtype is t.float64 else t.float32
+    result = function(x.to(wide) if isinstance(x, Value) and dtype is not wide else x)
+    return result.to(dtype) if dtype in (t.float16, t.bfloat16) else result
 
 
 def select(condition: Any, then: Any, otherwise: Any) -> Any:
