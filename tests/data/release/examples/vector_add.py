@@ -1,0 +1,33 @@
+"""The smallest kernel: each block adds one tile of two vectors."""
+
+import torch
+
+import warploom as wl
+from warploom import float32, int32
+
+
+class VectorAdd(wl.Script):
+    def __init__(self, block: int = 1024):
+        super().__init__()
+        self.block = block
+
+    def __call__(self, n: int32, a_ptr: ~float32, b_ptr: ~float32, c_ptr: ~float32):
+        self.attrs.blocks = wl.cdiv(n, self.block)
+        self.attrs.warps = 4
+        a, b, c = [self.global_view(ptr, shape=[n]) for ptr in (a_ptr, b_ptr, c_ptr)]
+        start = self.blockIdx.x * self.block
+        x = self.load_global(a, offsets=[start], shape=[self.block])
+        y = self.load_global(b, offsets=[start], shape=[self.block])
+        self.store_global(c, x + y, offsets=[start])
+
+
+def main(device: str) -> None:
+    a, b = torch.randn(2, 5000, device=device)
+    c = torch.empty_like(a)
+    VectorAdd()(len(a), a, b, c)
+    torch.testing.assert_close(c, a + b)
+
+
+if __name__ == "__main__":
+    with wl.simulate():  # affects only CPU tensors
+        main("cuda" if torch.cuda.is_available() else "cpu")
