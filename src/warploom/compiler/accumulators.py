@@ -97,6 +97,8 @@ def _can_move(kernel: Kernel, statement: Statement, homes: dict[Tile, Home]) -> 
     if home is None:
         return not isinstance(statement, TensorAlloc)  # the author manages tensor memory
     assert isinstance(statement, tiles.Producer)
+    if isinstance(statement, tiles.Compute) and statement.target is home.tile:
+        return False
     shape = home.tile.shape
     if len(shape) != 2 or shape[0] % 64 or home.tile.dtype is not float32 or statement.group.key != home.owner.key:
         return False
