@@ -315,3 +315,22 @@ class Gift(wl.Script):
 def test_store_to_a_block_that_may_not_have_started():
     x = ramp(2, 32)
     twins(RaceError, Gift(), x, x.flip(0), says=["block (1, 0, 0)", "may not have started", "map_shared_addr"])
+
+
+class Overwrites(wl.Script):
+    def __call__(self, fixed: bool, x: ~float32, y: ~float32):
+        self.attrs.blocks, self.attrs.warps = 1, 1
+        source, tile = self.global_view(x, shape=[128]), self.shared_tensor(dtype=float32, shape=[128])
+        self.copy_async(source, tile, offsets=[0])
+        if fixed:
+            self.copy_async_wait_all()
+        self.sync()
+        self.store_global(source, self.register_tensor(dtype=float32, shape=[128], init=0), offsets=[0])
+        self.copy_async_wait_all()
+        self.sync()
+        self.store_global(self.global_view(y, shape=[128]), self.load_shared(tile), offsets=[0])
+
+
+def test_overwrite_of_what_a_pending_copy_reads():
+    says = ["`x`[0]", "read by a `copy_async`", "`copy_async_wait_all`"]
+    twins(RaceError, Overwrites(), ramp(128), ramp(128), says=says)

@@ -12,11 +12,9 @@ from warploom.errors import CompileError
 from warploom.ir import tiles
 from warploom.ir.core import Block, Scope, Statement, walk
 from warploom.ir.kernel import Kernel
-from warploom.ir.memory import GlobalMemory, SharedMemory, Window
+from warploom.ir.memory import GlobalMemory, Window
 from warploom.ir.tensor_memory import TensorAlloc, TensorFree, TensorGemm, TensorLoad, TensorStore
 from warploom.isa import wgmma
-from warploom.isa.mbarrier import BarrierArrive
-from warploom.isa.sync import ClusterArrive, FenceProxy
 
 
 def _new_tile(b: Lowering, op: tiles.NewTile) -> None:
@@ -72,31 +70,16 @@ LOWERINGS: dict[type, Callable[[Lowering, Any], None]] = {
 }
 
 
-def _after_shared_writes(body: Block) -> set[Statement]:
-    """The statements that a thread may reach with a write to shared memory behind it and no barrier of the block."""
-    if any(isinstance(statement, tiles.CopyTile) for statement in walk(body)):  # these land at any time
-        return set(walk(body))
-    exposed, pending = set[Statement](), False
-    for statement in body:
-        inner = list(walk([statement]))
-        pending |= any(isinstance(op, tiles.StoreTile) and isinstance(op.window.memory, SharedMemory) for op in inner)
-        exposed.update(inner if pending else ())
-        pending &= not isinstance(statement, tiles.Sync)
-    return exposed
-
-
 def lower_tiles(kernel: Kernel) -> None:
     statements = list(walk(kernel.body))
     products = [op for op in statements if isinstance(op, tiles.Gemm)]
     products = [op for op in products if isinstance(plan_product(op, kernel.target), WarpgroupPlan)]
 
-    # Tensor cores read shared memory through another proxy than threads write it. If a `gemm` reads what threads
-    # wrote, they fence before each barrier that may publish a write.
     written = {op.window.memory for op in statements if isinstance(op, tiles.StoreTile)}
     written |= {op.target.memory for op in statements if isinstance(op, tiles.CopyTile)}
     operands = [x for op in products if op.mode != "raw" for x in (op.a, op.b) if isinstance(x, Window)]
     operands += [x for op in statements if isinstance(op, TensorGemm) and not op.raw for x in (op.a, op.b)]
-    fenced = _after_shared_writes(kernel.body) if any(operand.memory in written for operand in operands) else set()
+    kernel.threads_feed_gemm = any(operand.memory in written for operand in operands)
 
     # Other work on the registers of an asynchronous product must stay on its own side of the fence and the wait.
     asynchronous = {tile for op in products for tile in op.tiles()}
@@ -104,8 +87,6 @@ def lower_tiles(kernel: Kernel) -> None:
     b = Lowering(kernel)
 
     def lower(statement: Statement) -> None:
-        if statement in fenced and isinstance(statement, tiles.Sync | BarrierArrive | ClusterArrive):
-            b.emit(FenceProxy())
         if not isinstance(statement, tiles.TileOp):
             b.emit(statement)
             b.groups += [statement.group] if isinstance(statement, Scope) else []

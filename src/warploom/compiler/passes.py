@@ -7,6 +7,7 @@ from warploom.compiler.inference import infer_layouts
 from warploom.compiler.lowering import lower_tiles
 from warploom.compiler.placement import place_shared_memory
 from warploom.compiler.prologue import add_prologue
+from warploom.compiler.proxies import add_proxy_fences
 from warploom.compiler.swizzles import fit_swizzles
 from warploom.compiler.tidy import forward_copies, fuse_elementwise, remove_dead_tiles, remove_dead_variables
 from warploom.compiler.verify import verify_scopes
@@ -22,6 +23,7 @@ PASSES = (
     fit_swizzles,  # before placement, while addresses still count from each tile's start
     add_prologue,  # after lowering, which decides the tensor maps
     place_shared_memory,  # after lowering, which adds scratch for conversions and reductions
+    add_proxy_fences,  # after placement, which decides the tiles that share bytes
     forward_copies,
     remove_dead_variables,
     verify_scopes,

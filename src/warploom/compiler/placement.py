@@ -10,15 +10,11 @@ from warploom.ir.memory import BarrierMemory, SharedMemory
 RESERVED_A_BLOCK = 1024  # what NVIDIA's driver adds to each block's shared memory
 
 
-def _root(memory: SharedMemory) -> SharedMemory:
-    return memory if memory.alias_of is None else _root(memory.alias_of)
-
-
 def place_shared_memory(kernel: Kernel) -> None:
     sizes: dict[SharedMemory, int] = {}
     alignments: dict[SharedMemory, int] = {}
     for memory in kernel.shared_memories:
-        root = _root(memory)
+        root = memory.root
         sizes[root] = max(sizes.get(root, 0), memory.layout.nbytes)
         alignments[root] = max(alignments.get(root, 0), memory.base.divisor)
 
@@ -39,7 +35,7 @@ def place_shared_memory(kernel: Kernel) -> None:
             memory.start = -(-end // 8) * 8
             end = memory.start + sizes[memory]
     for memory in kernel.shared_memories:
-        memory.start = _root(memory).start
+        memory.start = memory.root.start
         memory.base.name, memory.base.value = memory.name or "shared_tile", as_expr(memory.start)
 
     limit = kernel.target.shared_bytes

@@ -67,6 +67,16 @@ class Statement:
     def registers(self) -> frozenset[Registers]:
         return frozenset(part.registers for part in self.operands() if isinstance(part, Element | Run))
 
+    def variables(self) -> set[Var]:
+        """Those that its operands are made of. Shared tiles may share addresses, but each has a base of its own."""
+        found: set[Var] = set()
+        pending = list(self.operands())
+        while pending:
+            if isinstance(var := pending.pop(), Var) and var not in found:
+                found.add(var)
+                pending += var.value.walk() if var.value else ()
+        return found
+
 
 Block = list[Statement]
 

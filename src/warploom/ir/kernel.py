@@ -66,6 +66,7 @@ class Kernel:
 
     shared_events: list[tuple[str, SharedMemory]] = field(default_factory=list)  # ("allocate" or "free", memory)
     shared_bytes: int = 0
+    threads_feed_gemm: bool = False  # tensor cores read, for a `gemm`, shared memory that threads wrote
     conversions: list[Remark] = field(default_factory=list)
     undefined: list[Span | None] = field(default_factory=list)  # register tiles that start without a value
     tiles: list[Any] = field(default_factory=list)  # (tile, span), kept for reports once lowering has removed them

@@ -49,6 +49,11 @@ class SharedMemory:
         self.base = Var("shared", int32, (0, 1 << 18), self.layout.alignment)
 
     @property
+    def root(self) -> SharedMemory:
+        """The allocation whose bytes it uses."""
+        return self if self.alias_of is None else self.alias_of.root
+
+    @property
     def shape(self) -> tuple[Expr, ...]:
         return tuple(as_expr(size) for size in self.layout.shape)
 

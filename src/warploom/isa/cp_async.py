@@ -46,10 +46,10 @@ class CopyAsync(Instruction):
         return c.ptx(f"copy_async_{self.width}", f"{policy}@p {copy}", when=self.mask, **operands)
 
     def run(self, warp: Machine) -> None:
-        mask, batches = warp.value(self.mask), warp.batches("cp.async")
+        mask, stamp = warp.value(self.mask), warp.batches("cp.async").stamp(engine=False)
         sources, targets = (warp.spread(address.offset, self.count) for address in (self.source, self.target))
-        data = warp.load(warp.memory(self.source), sources, self.width, mask & warp.value(self.inside))
-        warp.store(warp.shared(), targets, data, mask, batches.stamp(engine=False))
+        data = warp.load(warp.memory(self.source), sources, self.width, mask & warp.value(self.inside), stamp)
+        warp.store(warp.shared(), targets, data, mask, stamp)
 
 
 class CopyCommit(Instruction):

@@ -70,7 +70,7 @@ class ClusterWait(Instruction):
 
 @dataclass(eq=False)
 class FenceProxy(Instruction):
-    """Orders ordinary writes before later accesses by the copy engine and the tensor cores."""
+    """Orders ordinary reads and writes before later accesses by the copy engine and the tensor cores."""
 
     space: str = "shared"
 

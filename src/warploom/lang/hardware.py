@@ -140,7 +140,7 @@ class MBarrier:
 
 class Fence:
     def proxy_async(self, space: str = "shared") -> None:
-        """Makes this thread's ordinary writes visible to TMA and tensor-core reads. A `sync()` must follow."""
+        """Orders this thread's ordinary accesses before those of TMA and the tensor cores. A `sync()` must follow."""
         if builder().target.has("tma"):
             builder().emit(sync.FenceProxy(one_of(space, "`space`", ("shared", "global"))))
 

@@ -9,7 +9,7 @@ from typing import Any
 from warploom.errors import RaceError, Span
 from warploom.isa.machine import Blocked, Stamp
 from warploom.sim.deadlock import name_warps
-from warploom.sim.order import Actor, Clock, Event, join, race
+from warploom.sim.order import Actor, Clock, Event, Ordinary, join, race
 
 
 class Rendezvous:
@@ -38,7 +38,7 @@ class Rendezvous:
         warp.learn(self.clocks[lap])
 
 
-class MBarrier:
+class MBarrier(Ordinary):
     """As an agent, its time is the number of phases that have ended."""
 
     def __init__(self, name: str, expected: int, made: Event) -> None:
@@ -166,7 +166,7 @@ REMEDIES = {
 }
 
 
-class Queue:
+class Queue(Ordinary):
     """Asynchronous work of one or several warps. As an agent, its time is the number of batches that have finished."""
 
     def __init__(self, kind: str, warps: list[Actor]) -> None:

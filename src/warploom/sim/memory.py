@@ -124,6 +124,10 @@ class Memory:
     owned: np.ndarray | None = None  # by byte, if its elements have gaps between them
     filled: set[Footprint] = field(default_factory=set)  # known to be written all over
 
+    @property
+    def space(self) -> str:
+        return "global" if self.is_global else "shared"
+
     def stray_byte(self, offsets: np.ndarray, width: int) -> int | None:
         """The first byte of these accesses that is not part of it."""
         if offsets.min() < 0:

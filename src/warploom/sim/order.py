@@ -7,7 +7,9 @@ not by the order in which the simulator happened to run warps, one run covers ev
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,14 +28,22 @@ def join(clock: Clock, other: Clock) -> Clock:
     return clock
 
 
+class Ordinary:
+    """An agent whose accesses may go through the generic proxy. Its shadows are how far the async proxy knows those."""
+
+    fenced: Mapping[str, object] = MappingProxyType({})  # by space, once it has made an access that needs a fence
+
+    def shadow(self, space: str) -> object:
+        if space not in self.fenced:
+            self.fenced = {**self.fenced, space: object()}
+        return self.fenced[space]
+
+
 @dataclass(eq=False)
-class Lanes:
-    """The agent of a warp's ordinary accesses. Its shadows, `fenced`, are how far the async proxy knows of those."""
+class Lanes(Ordinary):
+    """The agent of a warp's own accesses."""
 
     warp: Actor
-
-    def __post_init__(self) -> None:
-        self.fenced = {"shared": object(), "global": object()}
 
 
 class Passed(NamedTuple):
@@ -56,9 +66,14 @@ class Event(NamedTuple):
     group: Group
     span: Span | None
     operation: str = ""  # what the warp set going, if it did not act itself
+    shadow: object = None  # for an ordinary access, what a proxy fence makes of its agent
 
     def precedes(self, clock: Clock) -> bool:
         return clock.get(self.agent, 0) >= self.time
+
+    def is_fenced(self, clock: Clock, reading: bool) -> bool:
+        """Whether a proxy fence lies between an ordinary access and the holder of the clock."""
+        return max(clock.get(self.shadow, 0), clock.get(Passed(self.shadow), 0) * reading) >= self.time
 
     def has_passed(self, clock: Clock) -> bool:
         """Whether it is known to be over, if only through a relaxed barrier, which shows none of its writes."""
@@ -132,8 +147,8 @@ class Actor:
             self.private.update(self.publish())
 
     def fence_proxy(self, space: str) -> None:
-        seen = {agent.fenced[space]: time for agent, time in self.publish().items() if isinstance(agent, Lanes)}
-        self.learn(seen)
+        known = ((agent, time) for agent, time in self.publish().items() if isinstance(agent, Ordinary))
+        self.learn({agent.fenced[space]: time for agent, time in known if space in agent.fenced})
 
 
 def missing_order(event: Event, later: Actor) -> str:

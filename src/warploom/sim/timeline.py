@@ -12,7 +12,6 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from warploom.errors import Span
-from warploom.ir.expr import Expr, Var
 from warploom.ir.memory import SharedMemory
 from warploom.isa import buffer, cp_async, mbarrier, memory, mma, sync, tcgen05, tma, wgmma
 from warploom.isa.machine import Instruction
@@ -69,7 +68,7 @@ class Timeline:
         self.block: Any = None
         self.steps: dict[Actor, list[Step]] = defaultdict(list)
         self.positions: dict[Actor, list[int]] = defaultdict(list)  # where each warp was at each of its clock's times
-        self._bases = cache(_bases)
+        self._variables = cache(Instruction.variables)
 
     def __call__(self, warp: Warp, instruction: Instruction) -> None:
         self.block = self.block or warp.block
@@ -108,7 +107,7 @@ class Timeline:
     def _stages(self, warp: Warp, instruction: Instruction) -> Iterator[Stage]:
         for tiles in warp.grid.kernel.shared_memories if warp.touched else ():
             layout = tiles.layout
-            if len(layout.shape) > 2 and layout.shape[0] > 1 and tiles.base in self._bases(instruction):
+            if len(layout.shape) > 2 and layout.shape[0] > 1 and tiles.base in self._variables(instruction):
                 for offset in warp.touched:
                     if 0 <= offset - tiles.start < layout.nbytes:
                         yield Stage(tiles, (offset - tiles.start) // layout.strides[0] % layout.shape[0])
@@ -150,14 +149,3 @@ def _with_lives(steps: list[Step]) -> list[Step]:
         elif lives:
             lives[-1].end = max(lives[-1].end, step.end)
     return lives + steps
-
-
-def _bases(instruction: Instruction) -> set[Var]:
-    """The variables that its operands are made of. Tensors may share addresses, but each has a base of its own."""
-    found: set[Var] = set()
-    pending = [part for part in instruction.operands() if isinstance(part, Expr)]
-    while pending:
-        if isinstance(var := pending.pop(), Var) and var not in found:
-            found.add(var)
-            pending += var.value.walk() if var.value else ()
-    return found

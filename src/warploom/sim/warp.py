@@ -222,14 +222,21 @@ class Warp(Actor):
                 self.touched.append(int(access.offsets[0]))
         footprint, history = access.footprint, memory.history
         if footprint is not None and history is not None:
-            event, cause = self.event(by), self.statement
+            event, cause = self._access_event(memory, kind, by, self.statement), self.statement
             self._find_race(memory, footprint, kind, event, not by_lanes)
             history.record(footprint, kind, event)
             if by is not None and isinstance(by.agent, Queue) and by_lanes:
-                # Once awaited, a cp.async is like a store by the lane that issued it: others must still sync with it.
-                batches = self.batches(by.agent.kind)
-                batches.on_completion(lambda: history.record(footprint, kind, self.event(None, cause)))
+                # Once awaited, a cp.async is like an access by the lane that issued it: others must still sync with it.
+                self.batches(by.agent.kind).on_completion(
+                    lambda: history.record(footprint, kind, self._access_event(memory, kind, None, cause))
+                )
         return access
+
+    def _access_event(self, memory: Memory, kind: str, by: Stamp | None, cause: Statement) -> Event:
+        event = self.event(by, cause)
+        if (by is not None and by.engine) or (kind == "read" and memory.is_global):
+            return event  # no fence is asked for between a read of global memory and a TMA store
+        return event._replace(shadow=event.agent.shadow(memory.space))
 
     def _find_race(self, memory: Memory, footprint: Footprint, kind: str, now: Event, by_engine: bool) -> None:
         assert memory.history is not None
@@ -237,17 +244,18 @@ class Warp(Actor):
             raise self.fault(
                 RaceError, f"{memory.describe(footprint.repeated_byte - memory.origin)} is written twice at once"
             )
-        clock, space = self.clock, "global" if memory.is_global else "shared"
+        clock = self.clock
         for earlier, other, event in memory.history.conflicts(footprint, kind):
             agent, byte, missing = event.agent, None, ""
             if not (event.precedes(clock) or (earlier == "read" and event.has_passed(clock))):
                 own = isinstance(agent, Lanes) and agent.warp is self
                 byte = memory.history.atlas.byte_across_lanes(other, footprint) if own else footprint.common_byte(other)
-            crosses_proxies = by_engine and earlier == "write" and isinstance(agent, Lanes)
-            if byte is None and crosses_proxies and clock.get(agent.fenced[space], 0) < event.time:
-                byte, missing = footprint.common_byte(other), f"{FENCES[space]} in the writer, before the barrier"
+                missing = agent.missing_wait(event, self) if isinstance(agent, MBarrier) else ""
+            if byte is None and by_engine and event.shadow and not event.is_fenced(clock, earlier == "read"):
+                who = "reader" if earlier == "read" else "writer"
+                where = f"in the {who}, before the barrier" if isinstance(agent, Lanes) else "after the wait for it"
+                byte, missing = footprint.common_byte(other), f"{FENCES[memory.space]} {where}"
             if byte is not None:
-                missing = agent.missing_wait(event, self) if isinstance(agent, MBarrier) else missing
                 raise race(memory.describe(byte - memory.origin), VERBS[earlier], event, VERBS[kind], now, missing)
 
     def _note_junk(self, memory: Memory, offsets: np.ndarray, width: int, footprint: Footprint | None) -> None:

@@ -1,0 +1,128 @@
+"""Adds the proxy fences that a kernel's author does not write.
+
+The copy engine and the tensor cores reach shared memory through another proxy than threads do, and no barrier orders
+the two. So a warp fences before it next lets another go on, if since its last fence it has
+
+- read bytes that TMA may refill, or
+- written bytes that an engine may use, in a kernel where a `gemm` reads what threads wrote.
+
+Bytes that are counted in on an mbarrier arrive after their writer has gone on, so for those each waiter fences.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Set
+
+from warploom.ir import core
+from warploom.ir.core import Block, Statement, all_blocks, walk
+from warploom.ir.kernel import Kernel
+from warploom.ir.memory import BarrierMemory, SharedMemory
+from warploom.isa import tcgen05
+from warploom.isa.cp_async import CopyArrive, CopyAsync, CopyWait
+from warploom.isa.machine import Instruction
+from warploom.isa.mbarrier import BarrierArrive, BarrierWait
+from warploom.isa.memory import Load, LoadMatrix, StoreAsync
+from warploom.isa.sync import ClusterArrive, FenceProxy, Release, SyncWarp, SyncWarps
+from warploom.isa.tma import TmaLoad, TmaStore
+from warploom.isa.wgmma import Wgmma
+
+Engine = TmaLoad | TmaStore | Wgmma | tcgen05.Mma
+Signal = SyncWarp | SyncWarps | ClusterArrive | BarrierArrive | CopyArrive | StoreAsync | tcgen05.Commit | Release
+Looping = core.For | core.Loop
+Warps = frozenset[int]
+
+
+def add_proxy_fences(kernel: Kernel) -> None:
+    statements = list(walk(kernel.body))
+    if not any(isinstance(statement, Engine) for statement in statements):
+        return
+    exposed = set(_exposed_accesses(kernel))
+    copies = any(isinstance(access, CopyAsync) for access in exposed)
+
+    counting = {access.barrier.memory for access in exposed if isinstance(access, StoreAsync)}
+    counting |= {s.barrier.memory for s in statements if copies and isinstance(s, CopyArrive)}
+    _fence(kernel, after={s for s in statements if isinstance(s, BarrierWait) and s.barrier.memory in counting})
+
+    owing: set[Statement] = {access for access in exposed if isinstance(access, Load | LoadMatrix)}
+    if kernel.threads_feed_gemm:
+        owing |= {access for access in exposed if not isinstance(access, CopyAsync | StoreAsync)}
+        owing |= {s for s in statements if copies and isinstance(s, CopyWait)}
+    debts = _Debts(owing, kernel.target.warp_size)
+    debts.follow(kernel.body, frozenset(range(kernel.warps)), frozenset())
+    _fence(kernel, before=debts.due)
+
+
+def _fence(kernel: Kernel, before: Set[Statement] = frozenset(), after: Set[Statement] = frozenset()) -> None:
+    for block in all_blocks(kernel.body):
+        for position, statement in reversed(list(enumerate(block))):
+            if statement in before or statement in after:
+                block.insert(position + (statement in after), FenceProxy(span=statement.span))
+
+
+def _places(body: Block) -> dict[Statement, int]:
+    """For each statement, a number that grows along the text and is the same throughout a loop."""
+    places: dict[Statement, int] = {}
+    for place, statement in enumerate(walk(body)):
+        if statement not in places:
+            places |= dict.fromkeys(walk([statement]) if isinstance(statement, Looping) else [statement], place)
+    return places
+
+
+def _exposed_accesses(kernel: Kernel) -> Iterator[Instruction]:
+    """The accesses by threads which a conflicting one by an engine may follow."""
+    tiles = {memory.base: memory for memory in kernel.shared_memories if not isinstance(memory, BarrierMemory)}
+    accesses = [
+        (statement, tiles[base], place)
+        for statement, place in _places(kernel.body).items()
+        if isinstance(statement, Instruction)
+        for base in statement.variables() & tiles.keys()
+    ]
+    last_use = {memory: place for access, memory, place in accesses if isinstance(access, Engine)}
+    last_fill = {memory: place for access, memory, place in accesses if isinstance(access, TmaLoad)}
+    for access, memory, place in accesses:
+        rivals = last_fill if isinstance(access, Load | LoadMatrix) else last_use
+        if not isinstance(access, Engine) and any(_meet(memory, place, *rival) for rival in rivals.items()):
+            yield access
+
+
+def _meet(memory: SharedMemory, place: int, other: SharedMemory, other_place: int) -> bool:
+    """Other warps may use one allocation at any time. Two that share bytes take turns, in the order of the text."""
+    overlap = memory.start < other.start + other.layout.nbytes and other.start < memory.start + memory.layout.nbytes
+    return overlap and (memory.root is other.root or other_place >= place)
+
+
+class _Debts:
+    """Follows which warps owe a fence, and gathers the statements before which one is due."""
+
+    def __init__(self, owing: set[Statement], lanes: int) -> None:
+        self.owing, self.lanes = owing, lanes
+        self.due: set[Statement] = set()
+        self.jumping: Warps = frozenset()  # those that owe one at a `break` or `continue` of the current loop
+
+    def follow(self, block: Block, running: Warps, debtors: Warps) -> Warps:
+        """Those that may owe a fence after the block, given those that do before it."""
+        for previous, statement in zip([None, *block], block, strict=False):
+            match statement:
+                case core.Scope(body, group):
+                    inside = frozenset((start + i) // self.lanes for start in group.starts for i in range(group.size))
+                    spared = inside if group.is_whole(self.lanes) else frozenset()  # a lane fences only for itself
+                    debtors = (debtors - spared) | self.follow(body, inside, debtors & inside)
+                case core.If(_, then, otherwise):
+                    debtors = self.follow(then, running, debtors) | self.follow(otherwise, running, debtors)
+                case core.For(body) | core.Loop(body):
+                    outer, self.jumping = self.jumping, frozenset()
+                    for _ in range(2):  # the second lap starts with all that any lap can leave
+                        debtors |= self.follow(body, running, debtors) | self.jumping
+                    self.jumping = outer
+                case core.Break() | core.Continue():
+                    self.jumping |= debtors
+                case FenceProxy(space="shared"):
+                    debtors = frozenset()
+                case SyncWarp() if isinstance(previous, BarrierWait):
+                    pass  # it belongs to the wait, and lets no other warp go on
+                case _ if debtors and isinstance(statement, Signal | TmaLoad):
+                    self.due.add(statement)
+                    debtors = frozenset()
+            if statement in self.owing:
+                debtors = running
+        return debtors
