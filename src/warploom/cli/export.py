@@ -10,7 +10,7 @@ from warploom.cli.scripts import UserScript, each_kernel, settings, watching
 from warploom.codegen.launcher import Parameter, print_launcher
 from warploom.dtypes import DataType, PointerType
 from warploom.errors import ArgumentError
-from warploom.lang.trace import Scalars
+from warploom.lang.parameters import Scalars
 from warploom.runtime.built import BuiltKernel
 from warploom.runtime.call import Call
 from warploom.sim.program import program_of

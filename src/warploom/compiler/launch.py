@@ -18,13 +18,13 @@ MAX_GRID = ((1 << 31) - 1, 65535, 65535)
 def plan_launch(kernel: Kernel, scalars: Sequence[Any], dependent: bool = True) -> tuple[Launch, list[int]]:
     """The launch, and the bytes of each scratch tensor. Arguments go scalars first, then pointers, then tensor maps."""
     known = dict(zip(kernel.scalars, scalars, strict=True))
-    for var, given in known.items():
-        if not var.dtype.is_float and not var.dtype.limits[0] <= given <= var.dtype.limits[1]:
-            raise ArgumentError(f"`{var.name}` is {given}, which does not fit {var.dtype}")
+    for var, value in known.items():
+        if not var.dtype.is_float and not var.dtype.limits[0] <= value <= var.dtype.limits[1]:
+            raise ArgumentError(f"`{var.name}` is {value}, which does not fit {var.dtype}")
     for promise, span in kernel.assumptions:
         if not evaluate(promise, known):
-            var = next(part for part in promise.walk() if isinstance(part, Var))
-            raise ArgumentError(f"`{var.name}` is {known[var]}, which breaks what {kernel.name} assumes:\n{span}")
+            given = " and ".join({f"`{v.name}` is {known[v]}": 0 for v in promise.walk() if isinstance(v, Var)})
+            raise ArgumentError(f"{given}, which breaks what {kernel.name} assumes:\n{span}")
 
     def number(value: Expr) -> int:
         return int(evaluate(value, known))

@@ -36,6 +36,14 @@ def _printable(value: Any, conversion: str) -> Expr:
     return to_expr(number, t.int64 if conversion in "di" else t.float64)
 
 
+def _as_remainder(value: Expr) -> tuple[Var, int] | None:
+    """The n and c of `n % c`, which is spelled otherwise once some divisor of n is known."""
+    n = next((part for part in value.walk() if isinstance(part, Var)), None)
+    constants = [part.value for part in value.walk() if isinstance(part, Const) and part.value > 0]
+    divisors = [*constants, value.bounds[1] + value.multiple]
+    return next(((n, c) for c in divisors if n is not None and n.dtype is value.dtype and n % c == value), None)
+
+
 class Builtins(Threads, Memory):
     attrs = Attributes()
     mbarrier = hardware.MBarrier()
@@ -78,7 +86,7 @@ class Builtins(Threads, Memory):
         return static_range(*bounds)
 
     def assume(self, condition: Any) -> None:
-        """Promises `n % c == 0`, or a bound such as `n > c`, of an integer parameter. Every launch checks it."""
+        """Promises `n % c == 0`, `n > c` or `n == m` of integer parameters or their sizes. Every launch checks it."""
         if not isinstance(condition, Scalar):
             return self.static_assert(condition, "this assumption is false")
         b, promise = builder(), inlined(condition.expr)
@@ -90,15 +98,18 @@ class Builtins(Threads, Memory):
             case Apply(op.AND | op.SELECT, (first, second, *rest), t.boolean) if rest in ([], [first]):  # `&`, `and`
                 self.assume(Scalar(first))
                 return self.assume(Scalar(second))
-            case Apply(op.EQ, (Apply(op.MOD, (Var() as n, Const(c))), Const(0))) if n in b.kernel.scalars:
-                n.divisor = math.lcm(n.divisor, c)
+            case Apply(op.EQ, (left, Const(0))) if (found := _as_remainder(left)) and found[0] in b.kernel.scalars:
+                found[0].divisor = math.lcm(found[0].divisor, found[1])
+            case Apply(op.EQ, (Var() as n, Var() | Const())) if n in b.kernel.scalars:
+                b.kernel.host_value(promise, "an assumption")
             case Apply(op.LE | op.LT as relation, (Const(c), Var() as n)) if n in b.kernel.scalars:
                 n.known = (max(n.bounds[0], c + (relation is op.LT)), n.bounds[1])
             case Apply(op.LE | op.LT as relation, (Var() as n, Const(c))) if n in b.kernel.scalars:
                 n.known = (n.bounds[0], min(n.bounds[1], c - (relation is op.LT)))
             case _:
                 raise CompileError(
-                    "`assume` takes `n % c == 0` or a bound such as `n > c`, for a parameter n and a constant c"
+                    "`assume` takes `n % c == 0` or a bound such as `n > c`, or `n == m`, for parameters n and m "
+                    "and a constant c"
                 )
         b.kernel.assumptions.append((promise, b.span))
 

@@ -14,7 +14,7 @@ from warploom.ir.expr import Const, Expr, Var, as_expr, cast
 from warploom.ir.memory import GlobalMemory, SharedMemory, Window
 from warploom.isa.tma import MAX_RANK
 from warploom.lang.context import axis_of, emit, expect, last_two_swapped, listed
-from warploom.lang.values import RegisterTensor, Scalar, expand_key, index_expr, resolve_index
+from warploom.lang.values import Int, RegisterTensor, Scalar, expand_key, index_expr, resolve_index
 from warploom.layout.shared import SharedLayout
 
 
@@ -63,7 +63,10 @@ def spanned_key(rank: int, offsets: Sequence[Any], shape: Sequence[int], dims: S
 
 @dataclass(frozen=True, repr=False)
 class GlobalTensor:
-    """A strided view of global memory. Outside its shape, loads give 0 and stores are dropped."""
+    """A strided view of global memory. Outside its shape, loads give 0 and stores are dropped.
+
+    As a parameter's annotation it takes a torch tensor, and brings that tensor's shape and strides.
+    """
 
     memory: GlobalMemory
     origin: tuple[Expr, ...]
@@ -75,8 +78,21 @@ class GlobalTensor:
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        sizes = (self.memory.shape[axis] for axis in self.axes)
-        return tuple(size.value if isinstance(size, Const) else Scalar(size) for size in sizes)
+        return self._along_axes(self.memory.shape)
+
+    @property
+    def strides(self) -> tuple[Int, ...]:
+        """In elements."""
+        return self._along_axes(self.memory.strides)
+
+    @property
+    def pointer(self) -> Pointer:
+        """To the first element, from which `global_view` can describe the same memory in another way."""
+        return Pointer(self.memory.pointer, self.window([0] * len(self.axes), []).address([]), self.dtype)
+
+    def _along_axes(self, values: Sequence[Expr]) -> tuple[Int, ...]:
+        chosen = (values[axis] for axis in self.axes)
+        return tuple(value.value if isinstance(value, Const) else Scalar(value) for value in chosen)
 
     @property
     def contiguous_axis(self) -> int | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import numbers
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -13,7 +12,8 @@ import torch
 from warploom import dtypes
 from warploom.dtypes import DataType, PointerType
 from warploom.errors import ArgumentError, ArgumentTypeError
-from warploom.lang.trace import Scalars
+from warploom.lang.parameters import MAX_SIZE, Maybe, Record, Scalars, form_of
+from warploom.lang.views import GlobalTensor
 from warploom.runtime.driver import device_target
 from warploom.runtime.modes import SIMULATION
 from warploom.sim.grid import Buffer
@@ -28,32 +28,80 @@ _ACCEPTED: dict[Any, Any] = {int: numbers.Integral, float: numbers.Real, bool: (
 class Arguments(NamedTuple):
     known: tuple[Any, ...]  # what the kernel is specialised on
     scalars: tuple[Any, ...]
-    tensors: dict[str, torch.Tensor]
+    tensors: dict[str, torch.Tensor]  # a NamedTuple's are named like `x.scales`
 
 
 def sort_arguments(types: Mapping[str, Any], values: tuple[Any, ...]) -> Arguments:
-    known: list[Any] = []
     scalars: list[Any] = []
-    tensors = {}
-    for (name, kind), value in zip(types.items(), values, strict=True):
-        if isinstance(kind, PointerType):
-            if not isinstance(value, torch.Tensor):
-                raise ArgumentTypeError(f"`{name}` must be a tensor, not {type(value).__name__}")
-            if kind.element is not None and FROM_TORCH.get(value.dtype) is not kind.element:
-                raise ArgumentTypeError(f"`{name}` must be a tensor of {kind.element}, not of {value.dtype}")
-            known.append(16 if value.data_ptr() % 16 == 0 else value.element_size())
-            tensors[name] = value
-        elif isinstance(kind, Scalars):
-            if not isinstance(value, tuple | list):
-                raise ArgumentTypeError(f"`{name}` must be a tuple, not {type(value).__name__} ({value!r})")
-            known.append(len(value))
-            scalars += [_plain(f"{name}[{at}]", kind.dtype, item) for at, item in enumerate(value)]
-        elif isinstance(kind, DataType):
-            known.append(None)
-            scalars.append(_plain(name, kind, value))
-        else:
-            known.append(_plain(name, kind, value))
-    return Arguments(tuple(known), tuple(scalars), tensors)
+    tensors: dict[str, torch.Tensor] = {}
+
+    def take(name: str, kind: Any, value: Any) -> Any:
+        """Keeps what is needed at run time, and returns what is known of it when compiling."""
+        if kind is GlobalTensor:
+            tensors[name] = check_tensor(name, value)
+            if value.dtype not in FROM_TORCH:
+                raise ArgumentTypeError(f"`{name}` is a tensor of {value.dtype}, which kernels do not have")
+            check_sizes(name, value)
+            form, numbers = form_of(FROM_TORCH[value.dtype], value.shape, value.stride(), value.data_ptr())
+            scalars.extend(numbers)
+            return form
+        match kind:
+            case PointerType(element):
+                tensors[name] = check_tensor(name, value)
+                if element is not None and FROM_TORCH.get(value.dtype) is not element:
+                    raise ArgumentTypeError(f"`{name}` must be a tensor of {element}, not of {value.dtype}")
+                return 16 if value.data_ptr() % 16 == 0 else value.element_size()
+            case DataType():
+                return scalars.append(_plain(name, kind, value))
+            case Maybe(given):
+                return None if value is None else take(name, given, value)
+            case Record(make, fields):
+                if getattr(value, "_fields", None) != make._fields:
+                    wanted = f"{make.__name__}({', '.join(fields)})"
+                    raise ArgumentTypeError(f"`{name}` must be a {wanted}, not {type(value).__name__}")
+                return tuple(
+                    take(f"{name}.{field}", inner, part) for (field, inner), part in zip(fields.items(), value)
+                )
+            case Scalars(dtype):
+                if not isinstance(value, tuple | list):
+                    raise ArgumentTypeError(f"`{name}` must be a tuple, not {type(value).__name__} ({value!r})")
+                scalars.extend(_plain(f"{name}[{at}]", dtype, item) for at, item in enumerate(value))
+                return len(value)
+        return _plain(name, kind, value)
+
+    known = tuple([take(name, kind, value) for (name, kind), value in zip(types.items(), values, strict=True)])
+    return Arguments(known, tuple(scalars), tensors)
+
+
+def check_tensor(name: str, value: Any) -> torch.Tensor:
+    if not isinstance(value, torch.Tensor):
+        raise ArgumentTypeError(f"`{name}` must be a tensor, not {type(value).__name__}")
+    if value.is_nested or not torch._C._has_storage(value):
+        raise ArgumentTypeError(f"`{name}` must be a plain strided tensor, and not sparse, nested or under `vmap`")
+    return value
+
+
+def check_sizes(name: str, tensor: torch.Tensor) -> None:
+    if max(tensor.shape, default=0) > MAX_SIZE:
+        raise ArgumentError(f"`{name}` has shape {list(tensor.shape)}: no axis may be longer than {MAX_SIZE}")
+
+
+def check_memory(name: str, tensor: torch.Tensor) -> None:
+    """That its values are the bytes at its address, which is all that a kernel sees."""
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        raise ArgumentTypeError(f"`{name}` is a {type(tensor).__name__}, which has no memory of its own: unwrap it")
+    if tensor.is_neg():
+        raise ArgumentError(f"`{name}` is a negated view of its memory: pass `{name}.resolve_neg()`")
+    needed, held = tensor.storage_offset() * tensor.itemsize + span_bytes(tensor), tensor.untyped_storage().nbytes()
+    if tensor.numel() and (needed > held or not tensor.data_ptr()):
+        raise ArgumentError(f"`{name}` needs {needed} bytes, but its storage has been freed or shrunk, to {held}")
+
+
+def span_bytes(tensor: torch.Tensor) -> int:
+    """From the start of its first element to the end of its last."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    return tensor.itemsize * (1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride())))
 
 
 def _plain(name: str, kind: DataType | type, value: Any) -> Any:
@@ -90,7 +138,7 @@ def target_of(device: torch.device) -> Target:
 
 def as_buffer(name: str, tensor: torch.Tensor) -> Buffer:
     size, axes = tensor.element_size(), list(zip(tensor.shape, tensor.stride(), strict=True))
-    nbytes = size * (1 + sum((length - 1) * stride for length, stride in axes)) if math.prod(tensor.shape) else 0
+    nbytes = span_bytes(tensor)
     data = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(
         tensor.untyped_storage(), tensor.storage_offset() * size, (nbytes,), (1,)
     )

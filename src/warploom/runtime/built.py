@@ -18,6 +18,7 @@ from warploom.codegen.printer import Source, print_kernel
 from warploom.errors import CompileError
 from warploom.ir.kernel import Kernel
 from warploom.runtime.cache import build_cached
+from warploom.sim.program import program_of
 
 T = TypeVar("T")
 
@@ -34,6 +35,12 @@ class BuiltKernel:
     @cached_property
     def printed(self) -> Source:
         return print_kernel(self.kernel)
+
+    @cached_property
+    def written(self) -> list[int]:
+        """Which of the call's tensors it may write, by their places among them."""
+        given = self.kernel.pointers[: len(self.kernel.pointers) - len(self.kernel.scratch)]
+        return [at for at, pointer in enumerate(given) if pointer in program_of(self.kernel).outputs]
 
     def build(self) -> Binary:
         if self._built is None:

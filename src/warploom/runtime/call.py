@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from types import NoneType
 from typing import Any
 
+from warploom.lang.parameters import CONSTANT_TYPES, leaves
 from warploom.runtime.arguments import Arguments
 from warploom.runtime.built import BuiltKernel
 from warploom.runtime.candidate import Candidate, run_simulated
-from warploom.runtime.tuner import clones, first_that_compiles
+from warploom.runtime.tuner import Tuner, clones, first_that_compiles
 from warploom.sim.grid import Observer
 from warploom.targets import Target
 
@@ -18,14 +20,18 @@ from warploom.targets import Target
 class Call:
     name: str
     types: Mapping[str, Any]  # of the parameters, in their order
-    candidates: list[Candidate]
+    tuner: Tuner
     arguments: Arguments
     target: Target
 
     @property
+    def candidates(self) -> list[Candidate]:
+        return self.tuner.candidates
+
+    @property
     def constants(self) -> dict[str, Any]:
-        known = zip(self.types.items(), self.arguments.known, strict=True)
-        return {name: value for (name, kind), value in known if isinstance(kind, type)}
+        parts = leaves(self.types, self.arguments.known)
+        return {name: value for name, kind, value in parts if kind in (*CONSTANT_TYPES, NoneType)}
 
     def lower(self, candidate: Candidate | None = None) -> BuiltKernel:
         """By default, the first candidate that compiles."""

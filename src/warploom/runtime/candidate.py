@@ -57,7 +57,10 @@ def _scratch(built: BuiltKernel, sizes: list[int], device: torch.device) -> list
 def run(built: BuiltKernel, arguments: Arguments, device: torch.device) -> None:
     if (wanted := modes.PRECOMPILING.get()) is not None:
         wanted[built] = None
-    elif device.type == "cpu":
+        return
+    tensors = list(arguments.tensors.values())
+    torch._C._increment_version([tensors[at] for at in built.written])  # so that autograd sees the change
+    if device.type == "cpu":
         run_simulated(built, arguments)
     else:
         launcher = _launcher(built, arguments.scalars, device, modes.DEPENDENT.get())

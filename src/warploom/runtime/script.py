@@ -11,8 +11,8 @@ from typing import Any, ClassVar, TypeVar
 
 from warploom.errors import ArgumentError, ArgumentTypeError, CompileError
 from warploom.lang.builtins import Builtins
-from warploom.lang.trace import parameter_types
-from warploom.runtime.arguments import Arguments, common_device, sort_arguments, target_of
+from warploom.lang.parameters import parameter_types
+from warploom.runtime.arguments import Arguments, check_memory, common_device, sort_arguments, target_of
 from warploom.runtime.built import BuiltKernel
 from warploom.runtime.call import Call
 from warploom.runtime.candidate import Candidate, run
@@ -96,12 +96,16 @@ class Script(Builtins, metaclass=_ScriptType):
         return sort_arguments(types, args)
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
-        arguments = self._arguments(args, kwargs)
+        self._run(self._arguments(args, kwargs))
+
+    def _run(self, arguments: Arguments) -> None:
         device = common_device(arguments.tensors)
+        target = target_of(device)
+        for name, tensor in arguments.tensors.items():
+            check_memory(name, tensor)
         if (intercept := INTERCEPTOR.get()) is not None:
-            types = parameter_types(self._body)
-            return intercept(Call(type(self).__name__, types, self._tuner.candidates, arguments, target_of(device)))
-        run(self._tuner.choose(arguments, device, target_of(device)), arguments, device)
+            return intercept(Call(type(self).__name__, parameter_types(self._body), self._tuner, arguments, target))
+        run(self._tuner.choose(arguments, device, target), arguments, device)
 
     def compile(self, *args: Any, target: str | Target | None = None, **kwargs: Any) -> BuiltKernel:
         """Builds the first candidate that compiles for these arguments. With a `target` it needs no GPU."""

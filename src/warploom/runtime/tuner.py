@@ -88,7 +88,7 @@ class Tuner:
             raise CompileError(f"{self.name}: every candidate is dropped:{report}")
         if dropped:
             count = f"{len(dropped)} of {len(self.candidates)}"
-            warnings.warn(f"{self.name}: {count} candidates are dropped:{report}", stacklevel=5)
+            warnings.warn(f"{self.name}: {count} candidates are dropped:{report}", stacklevel=6)
         return usable
 
     def _tune(self, key: str, arguments: Arguments, device: torch.device, target: Target) -> BuiltKernel:
