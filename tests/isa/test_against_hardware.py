@@ -51,7 +51,7 @@ def test_cp_async_fills_with_zeros_outside_the_view(machine, columns, width):
             self.write(out, self.load_shared(tile[16 * half : 16 * half + 16]), half)
 
     x = whole_numbers(19, columns)
-    check(machine, kernel, x, expected=padded(x, -2, -8, 32, 64), uses=[f"copy_async_{width}", "evict_first"])
+    check(machine, kernel, x, expected=padded(x, -2, -8, 32, 64), uses=[f"copy_async_{width}"])
 
 
 def fragments(matrices):

@@ -1,19 +1,24 @@
-"""Lowers a copy by the copy engine: builds its tensor map, and cuts the tile into boxes that the engine can move."""
+"""Lowers a copy by the copy engine: cuts the tile into boxes that the engine can move, and keeps stores in bounds."""
 
 from __future__ import annotations
 
 import itertools
 import math
 
+from warploom.compiler import transfers
 from warploom.compiler.context import Lowering
+from warploom.compiler.tensor_maps import describe
 from warploom.dtypes import int32, int64
 from warploom.errors import CompileError
 from warploom.ir import tiles
-from warploom.ir.expr import Const, cast
-from warploom.ir.kernel import MapParameter
+from warploom.ir.core import For, Let
+from warploom.ir.expr import Const, Expr, Var, apply, as_expr, cast
 from warploom.ir.memory import GlobalMemory, SharedMemory, Window
+from warploom.ir.operators import MAX
 from warploom.isa import tma
 from warploom.isa.mbarrier import BarrierExpect
+from warploom.isa.sync import FenceProxy
+from warploom.layout.register import local
 from warploom.layout.shared import SharedLayout
 
 
@@ -43,34 +48,58 @@ def _box(tile: Window, layout: SharedLayout) -> list[int]:
     return box
 
 
-def _tensor_map(b: Lowering, memory: GlobalMemory, order: list[int], box: list[int], swizzle: int) -> MapParameter:
-    offset, *sizes = (
-        b.kernel.host_value(value, "a view that TMA uses")
-        for value in (memory.offset, *(memory.shape[a] for a in order), *(memory.strides[a] for a in order[1:]))
-    )
-    size = memory.dtype.nbytes
-    shape, strides = tuple(sizes[: len(order)]), tuple(stride * size for stride in sizes[len(order) :])
-    wanted = MapParameter(
-        f"{memory.pointer.name}_map", memory.pointer, offset, size, shape, strides, tuple(box), swizzle
-    )
-    existing = next((known for known in b.kernel.maps if vars(known) == vars(wanted)), None)
-    if existing is None:
-        b.kernel.maps.append(wanted)
-    return existing or wanted
+def _move_boxes(b: Lowering, op: tiles.BulkCopy, tile: Window, view: Window) -> None:
+    assert isinstance(tile.memory, SharedMemory)
+    layout = tile.memory.layout
+    box = _box(tile, layout)
+    for corner in itertools.product(*(range(0, size, step) for size, step in zip(tile.shape, box, strict=True))):
+        parameter, position = describe(b, view.part(corner, box), layout.swizzle)
+        start = tile.memory.base + layout.unswizzled(tile.locate(corner))
+        if op.barrier is not None:
+            b.emit(tma.TmaLoad(parameter, position, start, op.barrier, op.multicast, op.evict))
+        elif op.kind == "store":
+            b.emit(tma.TmaStore(parameter, position, start))
+        else:
+            b.emit(tma.TmaPrefetch(parameter, position))
+
+
+def _store_piece(b: Lowering, tile: Window, view: Window, column: Expr) -> None:
+    """The thread itself stores 16 bytes of each row, from this column of the tile, as far as the view goes."""
+    *heights, width = tile.shape
+    piece = tma.PIECE // tile.dtype.nbytes
+    row = Var("row", int32, (0, math.prod(heights) - 1))
+    start = Var("column", int32, (0, width - piece), piece)
+    corner = [*local(*heights).register_position(row), start]
+    shape = [*[1] * len(heights), piece]
+    rows = For([], row, as_expr(0), as_expr(math.prod(heights)), as_expr(1))
+    b.emit(Let(start, cast(column, int32)))
+    b.emit(rows)
+    with b.into(rows.body), b.only_if(view.contains(corner)):
+        transfers.store(b, view.part(corner, shape), transfers.load(b, tile.part(corner, shape), local(*shape)))
+    for space in "shared", "global":  # the author takes these for the engine's accesses, which need no fence
+        b.emit(FenceProxy(space))
+
+
+def _store_ragged_rows(b: Lowering, op: tiles.BulkCopy, tile: Window, view: Window) -> None:
+    """The engine would fill out each row's last 16 bytes, so it gets a view that stops before them."""
+    axis, piece = view.axes[-1], tma.PIECE // tile.dtype.nbytes
+    length = view.memory.shape[axis]
+    whole = length // piece * piece
+    with b.only_if(whole >= piece):
+        _move_boxes(b, op, tile, view.with_extent(axis, apply(MAX, whole, piece)))  # a tensor map cannot be empty
+    column = cast(whole, int64) - cast(view.origin[axis], int64)
+    with b.only_if((whole < length) & (column >= 0) & (column < tile.shape[-1])):
+        _store_piece(b, tile, view, column)
 
 
 def bulk_copy(b: Lowering, op: tiles.BulkCopy) -> None:
     by_address = sorted(range(len(op.shared.axes)), key=op.shared.axes.__getitem__)
     tile, view = op.shared.permute(by_address), op.remote.permute(by_address)
-    assert isinstance(tile.memory, SharedMemory) and isinstance(view.memory, GlobalMemory)
-    layout, rank = tile.memory.layout, len(view.origin)
+    assert isinstance(view.memory, GlobalMemory)
     if not tile.axes or view.memory.strides[view.axes[-1]] != Const(1, int64):
         raise CompileError("TMA cannot transpose: the shared tile's rows must run along the view's contiguous axis")
-    if rank > tma.MAX_RANK or tile.rank is not None:
+    if len(view.origin) > tma.MAX_RANK or tile.rank is not None:
         raise CompileError(f"TMA takes views of at most {tma.MAX_RANK} axes, and the block's own shared memory")
-    box = _box(tile, layout)
-    order = [*view.axes[::-1], *(axis for axis in reversed(range(rank)) if axis not in view.axes)]
-    parameter = _tensor_map(b, view.memory, order, box[::-1] + [1] * (rank - len(box)), layout.swizzle)
 
     if op.barrier is not None and not op.barrier.memory.announced:
         if op.multicast is not None:
@@ -78,12 +107,7 @@ def bulk_copy(b: Lowering, op: tiles.BulkCopy) -> None:
                 "with multicast, each block must announce the bytes it receives: call `arrive_and_expect_tx`"
             )
         b.emit(BarrierExpect(op.barrier, math.prod(tile.shape) * tile.dtype.nbytes))
-    for corner in itertools.product(*(range(0, size, step) for size, step in zip(tile.shape, box, strict=True))):
-        position = tuple(cast(view.locate(corner)[axis], int32) for axis in order)
-        start = tile.memory.base + layout.unswizzled(tile.locate(corner))
-        if op.barrier is not None:
-            b.emit(tma.TmaLoad(parameter, position, start, op.barrier, op.multicast, op.evict))
-        else:
-            b.emit(
-                tma.TmaStore(parameter, position, start) if op.kind == "store" else tma.TmaPrefetch(parameter, position)
-            )
+    if op.kind == "store" and view.memory.shape[view.axes[-1]].multiple * view.dtype.nbytes % tma.PIECE:
+        _store_ragged_rows(b, op, tile, view)
+    else:
+        _move_boxes(b, op, tile, view)

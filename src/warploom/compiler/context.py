@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from warploom.dtypes import DataType
 from warploom.errors import CompileError
 from warploom.ir.builder import Builder
-from warploom.ir.core import Declare, Map, Run
-from warploom.ir.expr import Expr, Registers, as_expr, index
+from warploom.ir.core import Declare, If, Map, Run
+from warploom.ir.expr import Const, Expr, Registers, as_expr, index
 from warploom.ir.kernel import Kernel, Remark
 from warploom.ir.memory import SharedMemory, Window
 from warploom.ir.tiles import Tile
@@ -57,6 +58,16 @@ class Lowering(Builder):
     def fill(self, registers: Registers, value: Expr) -> None:
         """Sets every element to an expression of `index(registers.size)`."""
         self.emit(Map(registers[index(registers.size)], value, registers.size))
+
+    @contextmanager
+    def only_if(self, condition: Expr) -> Iterator[None]:
+        """The condition agrees across a warp."""
+        with self.into([]) as block:
+            yield
+        if not isinstance(condition, Const):
+            self.emit(If(condition, block))
+        elif condition.value:
+            self.block += block
 
     def remark(self, text: str) -> None:
         self.kernel.conversions.append(Remark(text, self.span))

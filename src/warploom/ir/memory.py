@@ -106,6 +106,12 @@ class Window(Composite):
     def part(self, position: Sequence[Expr | int], shape: Sequence[int]) -> Window:
         return replace(self, origin=tuple(self.locate(position)), shape=tuple(shape))
 
+    def with_extent(self, axis: int, size: Expr) -> Window:
+        """The same box, of global memory that ends at `size` along that axis."""
+        assert isinstance(self.memory, GlobalMemory)
+        shape = (*self.memory.shape[:axis], size, *self.memory.shape[axis + 1 :])
+        return replace(self, memory=replace(self.memory, shape=shape))
+
     def permute(self, order: Sequence[int]) -> Window:
         return replace(self, axes=tuple(self.axes[d] for d in order), shape=tuple(self.shape[d] for d in order))
 

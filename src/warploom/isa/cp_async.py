@@ -12,6 +12,9 @@ from warploom.ir.memory import BarrierRef
 from warploom.isa.machine import Address, Blocked, Instruction, Machine, Writer
 
 EVICTIONS = ("first", "last")
+# For later GPUs ptxas can garble a copy that has both a policy and a uniform register in its shared address. The result
+# names registers that nothing set, and traps. A hint changes no value, so it is left out there.
+TAKES_HINTS = ("sm_80", "sm_86", "sm_89")
 
 
 def cache_hint(evict: str | None) -> tuple[str, str, str]:
@@ -38,7 +41,7 @@ class CopyAsync(Instruction):
     operation = "a `copy_async`"
 
     def text(self, c: Writer) -> str:
-        policy, modifier, operand = cache_hint(self.evict)
+        policy, modifier, operand = cache_hint(self.evict if c.target.name in TAKES_HINTS else None)
         level = "cg" if self.width == 16 else "ca"
         operands: dict[str, Any] = {"target": self.target, "source": self.source}
         operands["bytes"] = apply(op.SELECT, self.inside, as_expr(self.width), as_expr(0))

@@ -21,6 +21,7 @@ from warploom.layout.shared import apply_swizzle
 
 MAX_RANK, MAX_BOX = 5, 256
 ALIGNMENT = 128  # of a box in shared memory
+PIECE = 16  # the bytes in which the engine addresses global memory
 
 
 def receivers(warp: Machine, multicast: Expr | None) -> list[int]:
@@ -39,20 +40,19 @@ class BoxInstruction(Instruction):
         named = {f"at{axis}": value for axis, value in enumerate(self.position)}
         return f"[$map, {{{', '.join('$' + name for name in named)}}}]", {"map": self.map, **named}
 
-    def elements(self, warp: Machine, box: TensorMap) -> tuple[np.ndarray, np.ndarray, int]:
-        """The global offsets of the box's pieces in row-major order, which lie inside the tensor, and their width."""
+    def elements(self, warp: Machine, box: TensorMap, width: int) -> tuple[np.ndarray, np.ndarray]:
+        """The global offsets of the box's pieces of `width` bytes, in row-major order, and which start inside."""
         position = [warp.uniform(at) for at in self.position]
-        if position[0] * box.element_bytes % 16:
+        if position[0] * box.element_bytes % PIECE:
             raise warp.fault(
                 MemoryAccessError, f"a TMA box must start on 16 bytes, but this one starts at column {position[0]}"
             )
-        width = math.gcd(16, box.shape[0] * box.element_bytes)
         offsets, inside = np.array(box.offset), np.array(True)
         for axis in reversed(range(len(position))):
             at = position[axis] + np.arange(0, box.box[axis], 1 if axis else width // box.element_bytes)
             offsets = np.add.outer(offsets, at * (box.element_bytes, *box.strides)[axis])
             inside = np.logical_and.outer(inside, (at >= 0) & (at < box.shape[axis]))
-        return offsets.ravel(), inside.ravel(), width
+        return offsets.ravel(), inside.ravel()
 
 
 @dataclass(eq=False)
@@ -95,7 +95,8 @@ class TmaLoad(BoxCopy):
 
     def run(self, warp: Machine) -> None:
         box, tensor = warp.tensor_map(self.map)
-        (offsets, inside, width), pieces = self.elements(warp, box), self.pieces(warp, box)
+        width = math.gcd(PIECE, box.shape[0] * box.element_bytes)
+        (offsets, inside), pieces = self.elements(warp, box, width), self.pieces(warp, box)
         ranks = receivers(warp, self.multicast)
         barriers = [warp.barrier(self.barrier, rank) for rank in ranks]
         for rank, barrier in zip(ranks, barriers, strict=True):
@@ -106,7 +107,7 @@ class TmaLoad(BoxCopy):
 
 @dataclass(eq=False)
 class TmaStore(BoxCopy):
-    """Drops what lies outside the tensor."""
+    """Drops what lies outside the tensor, but only in whole pieces: it fills out a row's last 16 bytes."""
 
     operation = "a TMA store"
 
@@ -117,9 +118,9 @@ class TmaStore(BoxCopy):
 
     def run(self, warp: Machine) -> None:
         box, tensor = warp.tensor_map(self.map)
-        offsets, inside, width = self.elements(warp, box)
+        offsets, inside = self.elements(warp, box, PIECE)
         data = warp.load(warp.shared(), self.pieces(warp, box), 16, by=warp.batches("TMA read").stamp())
-        warp.store(tensor, offsets, data.reshape(-1, width), inside, warp.batches("TMA write").stamp())
+        warp.store(tensor, offsets, data, inside, warp.batches("TMA write").stamp())
 
 
 class TmaPrefetch(BoxInstruction):
