@@ -26,6 +26,7 @@ template <class To, class From> DEVICE To bit_cast(From value) \
 """
 
 HIP = """\
+#pragma clang fp contract(off)
 #define DEVICE __attribute__((device, always_inline)) inline
 #define GLOBAL __attribute__((address_space(1)))
 #define LDS __attribute__((address_space(3)))

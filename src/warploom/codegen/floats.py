@@ -132,8 +132,7 @@ def pair_operation(c: Writer, operator: Operator, dtype: DataType) -> str | None
             if operator is op.FMA
             else f" {operator.symbol} ".join(pairs)
         )
-        body = f"#pragma clang fp contract(off)\n  return bit_cast<u32>({value});"
-        return c.define(name, f"DEVICE u32 $name({parameters}) {{\n{body}\n}}")
+        return c.define(name, f"DEVICE u32 $name({parameters}) {{ return bit_cast<u32>({value}); }}")
     if dtype is t.bfloat16 and operator is not op.FMA and not c.target.has("tma"):  # before Hopper it has only fma
         arguments = {op.ADD: "a, 0x3f803f80, b", op.SUB: "b, 0xbf80bf80, a", op.MUL: "a, b, 0x80008000"}[operator]
         return c.define(

@@ -42,7 +42,7 @@ class Parameter(NamedTuple):
 def print_launcher(kernel: Kernel, name: str, parameters: Sequence[Parameter], notes: Sequence[str]) -> dict[str, str]:
     """The text of both files, by file name. `name` is the function's, and the notes go into the header."""
     amd = kernel.target.vendor == "amd"
-    c = Writer(kernel.target)
+    c = Writer(kernel.target, on_host=True)
     c.names.visible |= {name, *_OWN_NAMES.split()}
 
     def on_host(value: Expr) -> str:

@@ -39,8 +39,8 @@ def word_type(registers: Registers) -> DataType:
 
 
 class Writer:
-    def __init__(self, target: Target) -> None:
-        self.target = target
+    def __init__(self, target: Target, on_host: bool = False) -> None:
+        self.target, self.on_host = target, on_host
         self.names = Names()
         self.functions: dict[tuple[str, str], str] = {}
         self.specials: set[str] = set()
@@ -225,6 +225,11 @@ class Writer:
             case Apply(op.SELECT, (test, then, otherwise)):
                 parts = (self.within(part, CONDITIONAL - 1) for part in (test, then, otherwise))
                 return "{} ? {} : {}".format(*parts), CONDITIONAL
+            case Apply(op.FMA, arguments, dtype) if pair := floats.pair_operation(self, op.FMA, dtype):
+                return (
+                    f"u16({pair}({', '.join(map(self, arguments))}))",
+                    PRIMARY,
+                )  # by way of float it would round twice
             case Apply(operator, arguments, dtype) if is_narrow_float(arguments[0].dtype):
                 return self.expression(cast(apply(operator, *(cast(x, t.float32) for x in arguments)), dtype))
             case Apply():
@@ -291,6 +296,9 @@ class Writer:
                 return self.ptx("and_or", lop3, returns=dtype, pure=True, bits=bits, mask=mask, ones=ones), PRIMARY
             case Apply(op.SHR, (_, Const(0))):
                 return self.expression(a)
+            case Apply(op.MUL) if dtype.is_float and self.target.vendor == "nvidia" and not self.on_host:
+                # Unlike `*`, this is never fused with a sum.
+                return f"__{TYPES[dtype][0]}mul_rn({self(a)}, {self(b)})", PRIMARY
         if operator.symbol and len(value.arguments) == 1:
             return ("!" if dtype is t.boolean else operator.symbol) + self.within(a, PRIMARY), UNARY
         if operator.symbol:

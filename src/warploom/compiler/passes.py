@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from warploom.compiler.accumulators import move_accumulators
+from warploom.compiler.contraction import contract_products
 from warploom.compiler.inference import infer_layouts
 from warploom.compiler.lowering import lower_tiles
 from warploom.compiler.placement import place_shared_memory
@@ -17,6 +18,7 @@ PASSES = (
     verify_scopes,
     remove_dead_tiles,
     move_accumulators,  # before fusion, while each read of an accumulator is an operation of its own
+    contract_products,  # before fusion too, whose reach must not decide how a result is rounded
     fuse_elementwise,  # before inference, which then has fewer tiles to settle
     infer_layouts,
     lower_tiles,

@@ -10,7 +10,7 @@ from warploom.ir.kernel import Kernel
 from warploom.ir.tiles import Compute, Gemm, Insert, NewTile, Producer, Tile, TileOp
 
 
-def _mentions(kernel: Kernel, kind: type[Expr]) -> Counter[Expr]:
+def count_mentions(kernel: Kernel, kind: type[Expr]) -> Counter[Expr]:
     return Counter(part for statement in walk(kernel.body) for part in statement.operands() if isinstance(part, kind))
 
 
@@ -33,7 +33,7 @@ def remove_dead_tiles(kernel: Kernel) -> None:
 
 def fuse_elementwise(kernel: Kernel) -> None:
     """Puts an unnamed element-wise result into the one expression that uses it."""
-    mentions = _mentions(kernel, Tile)
+    mentions = count_mentions(kernel, Tile)
     for block in all_blocks(kernel.body):
         fresh: dict[Expr, NewTile] = {}
         pending: dict[Expr, Compute] = {}
@@ -93,7 +93,7 @@ def forward_copies(kernel: Kernel) -> None:
 
 def remove_dead_variables(kernel: Kernel) -> None:
     while True:
-        mentions = _mentions(kernel, Var)
+        mentions = count_mentions(kernel, Var)
         doomed: set[Statement] = {s for s in walk(kernel.body) if isinstance(s, Let) and mentions[s.var] == 1}
         if not doomed:
             return

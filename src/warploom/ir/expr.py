@@ -90,6 +90,11 @@ class Const(Expr):
     value: Any
     dtype: DataType
 
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Const) or (self.value, self.dtype) != (other.value, other.dtype):
+            return False
+        return math.copysign(1, self.value) == math.copysign(1, other.value)  # -0.0 is not 0.0
+
     @property
     def bounds(self) -> tuple[int, int]:
         return self.value, self.value

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from warploom.dtypes import DataType, float32
+from warploom.ir.fma import fused_multiply_add
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -21,10 +22,6 @@ class Operator:
 
     def __repr__(self) -> str:
         return self.name
-
-
-def _fused(a: Any, b: Any, c: Any) -> Any:
-    return np.float64(a) * np.float64(b) + np.float64(c)
 
 
 def _erf(x: Any) -> Any:
@@ -61,7 +58,7 @@ NEG = Operator("neg", np.negative, "-", 3)
 MIN = Operator("min", np.fmin)  # like the hardware, these two ignore a NaN
 MAX = Operator("max", np.fmax)
 ABS = Operator("abs", np.abs)
-FMA = Operator("fma", _fused)
+FMA = Operator("fma", fused_multiply_add)
 EXP = Operator("exp", np.exp)
 EXP2 = Operator("exp2", np.exp2)
 LOG = Operator("log", np.log)

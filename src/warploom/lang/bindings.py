@@ -6,9 +6,12 @@ or thread group, but was bound outside it, is first moved into a `Cell`: storage
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any
+
+import numpy as np
 
 from warploom.dtypes import DataType
 from warploom.errors import CompileError
@@ -18,7 +21,7 @@ from warploom.lang.context import builder
 from warploom.lang.hardware import Barrier, Barriers
 from warploom.lang.products import Accumulator
 from warploom.lang.tensor_memory import TMemoryTensor
-from warploom.lang.values import RegisterTensor, Scalar, coerce, common_type
+from warploom.lang.values import RegisterTensor, Scalar, coerce, common_shape, common_type, fits
 from warploom.lang.views import SharedTensor
 
 
@@ -47,13 +50,16 @@ class ScalarCell(Cell):
         return Scalar(snapshot)
 
     def write(self, value: Any) -> None:
-        if not self.declared and isinstance(value, Scalar) and value.dtype.bits > self.var.dtype.bits:
-            name = self.var.name
+        name, dtype = self.var.name, self.var.dtype
+        converted, needed = coerce(scalar(value), dtype), common_type(value)
+        is_lossy = isinstance(value, Scalar) and needed.bits > dtype.bits
+        is_lossy |= type(value) in (int, float) and not fits(value, dtype)
+        if is_lossy and not self.declared:
             raise CompileError(
-                f"`{name}` began as {self.var.dtype}, and would lose bits of {value!r}: "
-                f"declare it as `{name}: {value.dtype} = ...`, or convert with `.to({self.var.dtype})`"
+                f"`{name}` began as {dtype}, and would lose bits of {value!r}: "
+                f"declare it as `{name}: {needed} = ...`, or convert with `.to({dtype})`"
             )
-        builder().emit(Assign(self.var, coerce(scalar(value), self.var.dtype)))
+        builder().emit(Assign(self.var, converted))
 
 
 def zero_at_entry(name: str) -> ScalarCell:
@@ -113,6 +119,27 @@ def make_cell(name: str, value: Any, dtype: DataType | None = None) -> Any:
     if isinstance(value, tuple | list):
         return SequenceCell(type(value), [make_cell(name, item) for item in value])
     return TileCell(name, value) if isinstance(value, RegisterTensor) else ScalarCell(name, value, dtype)
+
+
+class _ChosenTile(Cell):
+    def __init__(self, tile: RegisterTensor) -> None:
+        self.tile = tile
+
+    def read(self) -> RegisterTensor:
+        return self.tile
+
+    def write(self, value: Any) -> None:
+        self.tile.assign(value)
+
+
+def cell_for(choices: Sequence[Any], shape: tuple[int, ...]) -> Cell:
+    """A cell that can take any one of these values, broadcast to a shape."""
+    if all(isinstance(choice, tuple) for choice in choices):
+        return SequenceCell(tuple, [cell_for(items, shape) for items in zip(*choices, strict=True)])
+    dtype = common_type(*choices)
+    if shape or any(isinstance(choice, RegisterTensor) for choice in choices):
+        return _ChosenTile(RegisterTensor(dtype, np.broadcast_shapes(shape, common_shape(*choices))))
+    return ScalarCell("chosen", False, dtype)
 
 
 def scalar(value: Any) -> Any:

@@ -14,7 +14,7 @@ from warploom.ir import tiles
 from warploom.ir.expr import Apply, Const, Expr, Var, cast, inlined
 from warploom.isa.debug import CONVERSION, MAX_PRINTED, Print
 from warploom.isa.mma import sum_type
-from warploom.lang import hardware
+from warploom.lang import hardware, source
 from warploom.lang.arithmetic import deliver
 from warploom.lang.context import builder, constant_int, constant_shape, data_type, emit, expect
 from warploom.lang.control import Attributes, Dim3, Range, grid_size, static_range
@@ -52,6 +52,10 @@ class Builtins(Threads, Memory):
     tcgen05 = Tcgen05()
     cluster = hardware.Cluster()
     fence = hardware.Fence()
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        source.remember(vars(cls).values())
 
     # ---- Where the code runs
 

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial, reduce
 from itertools import islice
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 from warploom import dtypes as t
@@ -22,9 +22,9 @@ from warploom.ir import operators as op
 from warploom.ir.builder import Builder
 from warploom.ir.core import Block, If, Let
 from warploom.lang import mistakes, source
-from warploom.lang.bindings import CarriedList, Cell, Frame, ScalarCell, named, scalar, stored
+from warploom.lang.bindings import CarriedList, Cell, Frame, cell_for, named, scalar, stored
 from warploom.lang.control import MAX_UNROLL, Range
-from warploom.lang.values import RegisterTensor, Value, common_shape, common_type, operate, select, to_expr
+from warploom.lang.values import Value, operate, select, to_expr
 
 MAX_CALL_DEPTH = 40
 
@@ -172,6 +172,8 @@ class Evaluator:
             return self.call(callee.__func__, callee.__self__, *args, **kwargs)
         if function := self.inlinable(callee):
             return function(*args, **kwargs)
+        if isinstance(callee, FunctionType) and (function := self.inlinable(inspect.unwrap(callee))):
+            return source.rewrapped(callee, function)(*args, **kwargs)  # under a library's decorator
         if isinstance(callee, type) and (function := self.inlinable(inspect.getattr_static(callee, "__init__"))):
             instance: Any = object.__new__(callee)
             self.births[id(instance), ""] = instance, self.builder.block
@@ -277,18 +279,15 @@ class Evaluator:
             case ast.UnaryOp(kind, operand):
                 return OPERATORS[type(kind)](self.value(operand))
             case ast.Compare(left, kinds, rights):
-                values = [self.value(part) for part in (left, *rights)]
-                return reduce(operator.and_, (OPERATORS[type(k)](a, b) for k, a, b in zip(kinds, values, values[1:])))
+                return self.compare(self.value(left), kinds, rights)
             case ast.BoolOp(kind, [first, *others]):
                 rest = others[0] if len(others) == 1 else ast.BoolOp(kind, others)
-                left = self.value(first)
-                sides = [lambda: self.value(rest), lambda: left]
-                return self.choose(left, *(sides if isinstance(kind, ast.And) else sides[::-1]))
+                return self.short_circuit(kind, self.value(first), lambda: self.value(rest))
             case ast.IfExp(test, then, otherwise):
                 return self.choose(self.value(test), lambda: self.value(then), lambda: self.value(otherwise))
             case ast.Call(callee, args, keywords):
                 with self.at(node):
-                    function, values = self.value(callee), self.values(args)
+                    function, values = self.callee(callee), self.values(args)
                     return self.call(function, *values, **self.mapping([(k.arg, k.value) for k in keywords]))
             case ast.Tuple(items):
                 return tuple(self.values(items))
@@ -312,6 +311,15 @@ class Evaluator:
         raise CompileError(
             f"a kernel cannot use `{ast.unparse(node)}`: compute it in `__init__`, or say it more plainly"
         )
+
+    def callee(self, node: ast.expr) -> Any:
+        if not isinstance(node, ast.Attribute):
+            return self.value(node)
+        owner = self.value(node.value)
+        try:
+            return self.attribute(owner, node.attr)
+        except AttributeError:
+            raise CompileError(mistakes.missing(owner, node.attr, self.script, is_called=True)) from None
 
     def values(self, nodes: list[ast.expr]) -> list[Any]:
         groups = (self.value(node.value) if isinstance(node, ast.Starred) else [self.value(node)] for node in nodes)
@@ -355,26 +363,45 @@ class Evaluator:
                         results += self.comprehension(element, clauses[1:])
         return results
 
+    def compare(self, left: Any, kinds: list[ast.cmpop], rights: list[ast.expr]) -> Any:
+        right = self.value(rights[0])
+        holds = OPERATORS[type(kinds[0])](left, right)
+        if len(kinds) == 1:
+            return holds
+        return self.short_circuit(ast.And(), holds, lambda: self.compare(right, kinds[1:], rights[1:]))
+
+    def short_circuit(self, kind: ast.boolop, left: Any, right: Callable[[], Any]) -> Any:
+        def later() -> Any:
+            value = right()
+            return False if value is None and _is_one_value(left) else value  # as a call that only stores gives
+
+        sides = [later, lambda: left]
+        return self.choose(left, *(sides if isinstance(kind, ast.And) else sides[::-1]))
+
     def choose(self, test: Any, then: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
         """`then() if test else otherwise()`. A side with effects runs only when it is chosen."""
         if not isinstance(test, Value):
             return then() if test else otherwise()
-        if isinstance(test, RegisterTensor) and test.shape:
+        if not _is_one_value(test):
             return select(test, then(), otherwise())
-        b, test = self.builder, scalar(test)
-        branch = If(to_expr(test, t.boolean), [], [])
+        b, condition = self.builder, scalar(test)
+        branch = If(to_expr(condition, t.boolean), [], [])
         values = []
         for side, block in zip((then, otherwise), branch.blocks, strict=True):
             with b.into(block):
                 values.append(side())
         if all(isinstance(statement, Let) for block in branch.blocks for statement in block):
             b.block += [*branch.then, *branch.otherwise]
-            return select(test, *values)
-        dtype, shape = common_type(*values), common_shape(*values)
-        is_tile = any(isinstance(value, RegisterTensor) for value in values)
-        result = RegisterTensor(dtype, shape) if is_tile else ScalarCell("chosen", 0, dtype)
+            return select(test if test.shape else condition, *values)
+        if values[0] is None and values[1] is None:
+            return b.emit(branch)
+        result = cell_for(values, test.shape)
         b.emit(branch)
         for value, block in zip(values, branch.blocks, strict=True):
             with b.into(block):
-                (result.write if isinstance(result, Cell) else result.assign)(value)
-        return result.read() if isinstance(result, Cell) else result
+                result.write(value)
+        return result.read()
+
+
+def _is_one_value(test: Any) -> bool:
+    return isinstance(test, Value) and math.prod(test.shape) == 1

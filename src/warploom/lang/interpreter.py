@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
+import inspect
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -14,10 +15,11 @@ from warploom.ir import core
 from warploom.ir import operators as op
 from warploom.ir.core import Block
 from warploom.ir.expr import Const, Expr, Var, apply, cast
-from warploom.lang.bindings import Cell, ScalarCell, TileCell, detached, named, scalar
+from warploom.lang import mistakes
+from warploom.lang.bindings import Cell, Frame, ScalarCell, TileCell, detached, named, scalar
 from warploom.lang.control import Attributes, Range, ThreadGroup
 from warploom.lang.evaluator import OPERATORS, Call, Evaluator
-from warploom.lang.source import assigned_names
+from warploom.lang.source import assigned_names, rewrapped
 from warploom.lang.values import RegisterTensor, Scalar, Value, coerce, index_expr, to_expr
 
 
@@ -37,6 +39,27 @@ def _copies(loop: core.For) -> int:
 
 
 class Interpreter(Evaluator):
+    def run_kernel(self, function: Any, arguments: Sequence[Any]) -> None:
+        """Runs a Script's `__call__`, inside its decorators, on a value for each parameter after `self`."""
+        body = self.inlinable(inspect.unwrap(function))
+        assert body is not None
+        ends: list[int] = []
+
+        def outermost(*args: Any, **kwargs: Any) -> None:
+            caller, self.builder.span = self.builder.span, None
+            self.inline(body, mistakes.bind("__call__", body.signature, args, kwargs), None)
+            self.builder.span = caller
+            ends.append(self.builder.emitted)
+
+        bound = body.signature.bind_partial()
+        bound.arguments.update(zip(body.signature.parameters, [self.script, *arguments], strict=True))
+        self.frame = Frame(body.file, {})
+        with self.at(body.node):
+            self.call(rewrapped(function, outermost), *bound.args, **bound.kwargs)
+            went_on = ends and ends[0] != self.builder.emitted
+            if went_on and any(isinstance(statement, core.Return) for statement in core.walk(self.builder.kernel.body)):
+                raise CompileError("its decorator goes on after this kernel, which `return` ends: use an `if`")
+
     def run_body(self, body: list[ast.stmt]) -> Any:
         try:
             self.statements(body)

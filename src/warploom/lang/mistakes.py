@@ -26,6 +26,11 @@ _ELSEWHERE = {
     "clc": "for a persistent kernel, step through the tiles by `self.gridDim.x`",
     "T": "use `.transpose()`",
     "astype": "use `.to(dtype)`",
+    "program_id": "use `self.blockIdx.x`",
+    "num_programs": "use `self.gridDim.x`",
+    "load": "use `self.load_global`, `self.load_shared` or `self.gather`",
+    "store": "use `self.store_global` or `self.store_shared`",
+    **dict.fromkeys(("zeros", "zeros_like", "full"), "use `self.register_tensor(dtype=, shape=, init=)`"),
 }
 
 
@@ -58,21 +63,50 @@ def explained(error: Exception, builtins: Any) -> str:
     if isinstance(error, Error):
         return str(error)
     if isinstance(error, AttributeError) and error.name and error.obj is not None:
-        return _missing(error.obj, error.name, builtins)
+        return missing(error.obj, error.name, builtins)
     text = f"{type(error).__name__}: {error}"
     use = next((use for kind, use in _USES.items() if isinstance(error, TypeError) and kind in text), None)
     return text + f"; {use}" * bool(use)
 
 
-def _missing(owner: Any, name: str, builtins: Any) -> str:
-    kind = type(owner).__name__
-    near = difflib.get_close_matches(name, [known for known in dir(owner) if not known.startswith("_")], 1, 0.7)
+def _public(owner: Any) -> list[str]:
+    return [name for name in dir(owner) if not name.startswith("_")]
+
+
+def _calls(builtins: Any) -> list[str]:
+    """Everything that a kernel can call on `self`, with the members of namespaces such as `tma`."""
+    members = {name: inspect.getattr_static(builtins, name) for name in _public(builtins)}
+    spaces = {name: space for name, space in members.items() if type(space).__module__.startswith("warploom.lang")}
+    return [
+        *(name for name, member in members.items() if inspect.isroutine(member)),
+        *(f"{name}.{call}" for name, space in spaces.items() for call in _public(space)),
+    ]
+
+
+def _nearest(name: str, known: list[str], least: float) -> str | None:
+    """The most alike of these names. Holding the other as a whole word, as `store_global` does `store`, counts too."""
+
+    def likeness(candidate: str) -> float:
+        last = candidate.rpartition(".")[2]
+        ratio = max(difflib.SequenceMatcher(None, name, form).ratio() for form in (candidate, last))
+        return ratio + 0.25 * (f"_{name}_" in f"_{last}_" or f"_{last}_" in f"_{name}_")
+
+    best = max(known, key=likeness, default=None)
+    return best if best and likeness(best) >= least else None
+
+
+def missing(owner: Any, name: str, builtins: Any, is_called: bool = False) -> str:
+    kind = owner.__name__ if inspect.ismodule(owner) else type(owner).__name__
+    is_kernel = owner is builtins or hasattr(type(owner), "register_tensor")
+    near = _nearest(name, _calls(owner), 0.5) if is_kernel and is_called else _nearest(name, _public(owner), 0.7)
     if name in _ELSEWHERE:
         remedy = _ELSEWHERE[name]
-    elif kind == "RegisterTensor" and hasattr(type(builtins), name):
-        remedy = f"use `self.{name}(tile)`"
+    elif kind in ("RegisterTensor", "Scalar", "warploom") and hasattr(type(builtins), name):
+        remedy = f"use `self.{name}({'tile' if kind == 'RegisterTensor' else '...'})`"
     elif near:
-        remedy = f"did you mean `{near[0]}`?"
+        remedy = f"did you mean `{near}`?"
+    elif is_kernel:
+        remedy = "the language has no such call" if is_called else "set it in `__init__`"
     else:
-        remedy = _USES.get(kind, "set it in `__init__`" if owner is builtins else "check its spelling and its kind")
+        remedy = _USES.get(kind, "check its spelling and its kind")
     return f"{repr(owner) if kind in _USES else f'`{kind}`'} has no `{name}`: {remedy}"

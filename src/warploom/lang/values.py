@@ -317,6 +317,14 @@ def _number(value: Any) -> Any:
     return value
 
 
+def fits(number: float, dtype: DataType) -> bool:
+    """A float may be rounded, but not to an infinity, nor to a zero or a subnormal that is over an eighth off."""
+    if not dtype.is_float:
+        return dtype is not t.boolean and dtype.limits[0] <= number <= dtype.limits[1]
+    with np.errstate(all="ignore"):
+        return math.isnan(number) or math.isclose(dtype.numpy(float(number)), number, rel_tol=1 / 8)
+
+
 def common_type(*values: Any) -> DataType:
     """A Python number takes the type of the run-time values beside it, if it is of their kind and fits."""
     numbers = [_number(value) for value in values]
@@ -324,19 +332,17 @@ def common_type(*values: Any) -> DataType:
     for value in numbers:
         dtype = t.promote(dtype, value.dtype) if isinstance(value, Value) else dtype
     for value in numbers:
-        if isinstance(value, Value | bool) or dtype.is_float:
+        if isinstance(value, Value | bool):
             continue
-        if isinstance(value, float):
-            dtype = t.float32
-        elif dtype is t.boolean or not dtype.limits[0] <= value <= dtype.limits[1]:
-            wider = [
-                w for w in (t.int32, t.int64, t.uint64) if w.bits > dtype.bits and w.limits[0] <= value <= w.limits[1]
-            ]
-            if not wider:
-                raise CompileError(
-                    f"{value} does not fit {'64 bits' if dtype is t.boolean else dtype}: write it as a float"
-                )
-            dtype = wider[0]
+        if dtype.is_float or isinstance(value, float):
+            choices = [dtype] * dtype.is_float + [t.float32, t.float64]
+        else:
+            choices = [dtype, *(wider for wider in (t.int32, t.int64, t.uint64) if wider.bits > dtype.bits)]
+        if (fitting := next((choice for choice in choices if fits(value, choice)), None)) is None:
+            raise CompileError(
+                f"{value} does not fit {'64 bits' if dtype is t.boolean else dtype}: write it as a float"
+            )
+        dtype = fitting
     return dtype
 
 
