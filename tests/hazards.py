@@ -10,6 +10,11 @@ def ramp(*shape, dtype=torch.float32):
     return (torch.arange(torch.Size(shape).numel()) % 61).reshape(shape).to(dtype)
 
 
+def integers(*shape):
+    """Small whole numbers, whose products sum exactly in any order."""
+    return torch.randint(-3, 4, shape, generator=torch.Generator().manual_seed(sum(shape))).float()
+
+
 def report(error, kernel, *args, target="sm_90a", sms=None):
     with wl.simulate(target, sms=sms), pytest.raises(error) as caught:
         kernel(*args)

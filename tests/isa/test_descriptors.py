@@ -97,12 +97,12 @@ def test_sums_lie_in_tensor_memory_where_cute_says():
         assert np.array_equal([tcgen05.accumulator_lanes(entry["m"])[row], column], [lane, cell])
 
 
-@pytest.mark.parametrize(("shape", "lanes", "columns"), [("32x32b", 32, 1), ("16x256b", 16, 8)])
-def test_loads_and_stores_move_the_cells_that_cute_says(shape, lanes, columns):
+@pytest.mark.parametrize("shape", tcgen05.FORMS)
+def test_loads_and_stores_move_the_cells_that_cute_says(shape):
     entries = [entry for entry in VENDOR["tcgen05_ld_st"] if entry["shape"] == shape]
     assert entries
     for entry in entries:
-        assert np.array_equal(tcgen05.fragment(lanes, columns * entry["num"]).table, np.moveaxis(entry["map"], -1, 0))
+        assert np.array_equal(tcgen05.fragment(shape, entry["num"]).table, np.moveaxis(entry["map"], -1, 0))
 
 
 def test_wgmma_fragments_are_cutes():

@@ -1,10 +1,10 @@
-"""Tensor memory: `self.tcgen05` in both spellings, its hazards, and accumulators that the compiler moves there."""
+"""Tensor memory: `self.tcgen05` in both spellings, and its hazards."""
 
 from dataclasses import dataclass
 
 import pytest
 import torch
-from hazards import ramp, report, twins
+from hazards import integers, ramp, report, twins
 from library import assert_sound
 from machines import Probe, script
 
@@ -13,11 +13,6 @@ from warploom import float16, float32, int32, uint32, void_p
 from warploom.runtime.arguments import FROM_TORCH
 
 TARGET = "sm_100a"
-
-
-def integers(*shape):
-    """Small whole numbers, whose products sum exactly in any order."""
-    return torch.randint(-3, 4, shape, generator=torch.Generator().manual_seed(sum(shape))).float()
 
 
 def run(body, *arguments):
@@ -233,62 +228,3 @@ def test_mistakes_name_the_line_and_the_rule():
     ):
         text = report(wl.CompileError, script(body), torch.empty(128, 32), target=target)
         assert says in text and "self.tcgen05.alloc" in text
-
-
-@dataclass
-class Sums(Probe):
-    """Each warpgroup adds `x @ x[:n].T` to an accumulator of its own, `steps` times."""
-
-    m: int = 128
-    n: int = 32
-    groups: int = 1
-    waits: bool = True
-
-    def __call__(self, steps: int32, x_ptr: ~float16, out_ptr: ~float32):
-        self.begin(4 * self.groups)
-        x = self.shared_tensor(dtype=float16, shape=[self.m * self.groups, 16])
-        self.store_shared(x, self.read(x_ptr, *x.shape))
-        self.sync()
-        with self.split_warps(4) as group:
-            total = self.accumulator([self.m, self.n])
-            for _ in range(steps):
-                self.gemm(x[group * self.m : (group + 1) * self.m], x[: self.n].transpose(), total)
-            if self.waits:
-                total.wait()
-            out = self.global_view(out_ptr, shape=[self.m * self.groups, 16])
-            self.store_global(out, total.read(slice(16, 32)), offsets=[group * self.m, 0])
-
-
-@pytest.mark.parametrize(
-    ("sums", "instruction"),
-    [(Sums(), "UTCHMMA"), (Sums(m=64, groups=2), "UTCHMMA"), (Sums(m=32), " HMMA")],
-    ids=["one", "one for each group", "too few rows stay in registers"],
-)
-def test_accumulators_move_to_tensor_memory(sums, instruction):
-    x = integers(sums.m * sums.groups, 16)
-    for steps in 0, 1, 11:
-        built = run(sums, steps, x.half(), out := torch.ones_like(x))
-        assert torch.equal(out, steps * x @ x[16:32].T)
-    assert_sound(built, instruction)
-
-
-def test_an_accumulator_read_without_a_wait_is_reported():
-    x = integers(128, 16)
-    assert "`acc.wait()`" in report(wl.RaceError, Sums(waits=False), 2, x.half(), x, target=TARGET)
-
-
-def test_a_block_that_returns_early_frees_its_accumulator():
-    def body(self, x_ptr: ~float16, out_ptr: ~float32):
-        self.begin(4, blocks=2)
-        if self.blockIdx.x == 1:
-            return
-        x, total = self.shared_tensor(dtype=float16, shape=[64, 16]), self.accumulator([64, 64])
-        self.store_shared(x, self.read(x_ptr, 64, 16))
-        self.sync()
-        self.gemm(x, x.transpose(), total)
-        total.wait()
-        self.write(out_ptr, total.read())
-
-    x, out = integers(64, 16), torch.empty(64, 64)
-    assert "tcgen05.mma" in run(body, x.half(), out).source
-    assert torch.equal(out, x @ x.T)

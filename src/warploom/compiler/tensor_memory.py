@@ -47,13 +47,18 @@ def free(b: Lowering, op: TensorFree) -> None:
 # ---- Loads and stores
 
 
+def _form(window: TensorWindow) -> str:
+    """With 16 lanes a warp, an operand's form leaves its pairs in the threads where a sum's form leaves them."""
+    return "32x32b" if window.height == 128 else "16x128b" if window.packed else "16x256b"
+
+
 def _warpgroups(window: TensorWindow, group: Group) -> RegisterLayout:
     """A warp reaches only its own quarter of each slab, so further warpgroups take other slabs, or other columns."""
     if not group.is_whole(WARPGROUP):
         raise CompileError(f"tensor memory is read and written by whole warpgroups of 128 threads, not by {group}")
     down = math.gcd(group.size // WARPGROUP, window.slabs)
     across = group.size // WARPGROUP // down
-    if window.shape[1] % (unit := across * (1 if window.height == 128 else 8)):
+    if window.shape[1] % (unit := across * tcgen05.FORMS[_form(window)].shape[1]):
         raise CompileError(
             f"{group} move these rows of tensor memory in steps of {unit} columns, not {window.shape[1]}"
         )
@@ -61,9 +66,9 @@ def _warpgroups(window: TensorWindow, group: Group) -> RegisterLayout:
 
 
 def transfer_layout(window: TensorWindow, group: Group) -> RegisterLayout:
-    groups = _warpgroups(window, group)
+    groups, form = _warpgroups(window, group), _form(window)
     down, across = groups.shape
-    quarter = tcgen05.fragment(window.height // 4, window.shape[1] // across)
+    quarter = tcgen05.fragment(form, window.shape[1] // across // tcgen05.FORMS[form].shape[1])
     return groups.local(window.slabs // down, 1).spatial(4, 1) * quarter
 
 
@@ -76,7 +81,7 @@ def transfer_demand(op: TensorLoad | TensorStore) -> tuple[Tile, RegisterLayout]
         raise
 
 
-def _transfers(b: Lowering, window: TensorWindow, held: Held) -> Iterator[tuple[Run, Expr, int]]:
+def _transfers(b: Lowering, window: TensorWindow, held: Held) -> Iterator[tuple[Run, Expr, str]]:
     """The operands of each instruction."""
     groups, lanes = _warpgroups(window, b.group), window.height // 4
     slabs, columns = window.slabs // groups.shape[0], window.shape[1] // groups.shape[1]
@@ -84,7 +89,7 @@ def _transfers(b: Lowering, window: TensorWindow, held: Held) -> Iterator[tuple[
     corner = window.address + b.group.thread // 32 % 4 * (32 << 16) + down * slabs * window.pitch + across * columns
     width = math.gcd(columns, WORDS_A_TRANSFER * 32 // lanes)
     for number, (slab, column) in enumerate(itertools.product(range(slabs), range(0, columns, width))):
-        yield held.run(number, width * lanes // 32), corner + slab * window.pitch + column, lanes
+        yield held.run(number, width * lanes // 32), corner + slab * window.pitch + column, _form(window)
 
 
 def load(b: Lowering, op: TensorLoad) -> None:
@@ -104,16 +109,16 @@ def store(b: Lowering, op: TensorStore) -> None:
 # ---- Products
 
 
-def product_width(total: TensorWindow, a: Window, b: Window) -> int:
+def product_width(total: TensorWindow, a: Window | TensorWindow, b: Window) -> int:
     """N of one instruction."""
-    if a.dtype in tcgen05.KIND_OF and a.shape[1] * a.dtype.bits % 256 == 0:
+    reachable = isinstance(a, TensorWindow) or describable(a, total.height, TRANSPOSABLE_BITS)
+    if reachable and b.dtype in tcgen05.KIND_OF and b.shape[0] * b.dtype.bits % 256 == 0:
         for width in reversed(divisors(total.shape[1])):
-            sides = (a, total.height), (b.permute([1, 0]), width)
-            if width <= tcgen05.MAX_N and width % 8 == 0 and all(describable(*x, TRANSPOSABLE_BITS) for x in sides):
+            if width <= tcgen05.MAX_N and width % 8 == 0 and describable(b.permute([1, 0]), width, TRANSPOSABLE_BITS):
                 return width
     raise CompileError(
         "tcgen05 needs fp16, bf16 or fp8 operands in swizzled shared memory, N in steps of 8 and K in steps of 32 "
-        "bytes; `self.gemm` takes other operands too"
+        "bytes"
     )
 
 
@@ -123,11 +128,15 @@ def _descriptor(operand: Window, row: int, k: int) -> Descriptor:
 
 
 def gemm(b: Lowering, op: TensorGemm) -> None:
-    total, dtype, width = op.total, op.a.dtype, product_width(op.total, op.a, op.b)
-    steps = range(0, op.a.shape[1], 256 // dtype.bits)
+    total, dtype, width = op.total, op.b.dtype, product_width(op.total, op.a, op.b)
+    steps = range(0, op.b.shape[0], 256 // dtype.bits)
     corners = itertools.product(steps, range(total.slabs), range(0, total.shape[1], width))
     for number, (k, slab, column) in enumerate(corners):
-        left, right = _descriptor(op.a, slab * total.height, k), _descriptor(op.b.permute([1, 0]), column, k)
-        shape = tcgen05.Shape(dtype, dtype, total.height, width, left.k_major, right.k_major).encode()
+        if isinstance(op.a, Window):
+            left: Descriptor | Expr = _descriptor(op.a, slab * total.height, k)
+        else:
+            left = op.a.address + slab * op.a.pitch + k * dtype.bits // 32
+        right, k_major = _descriptor(op.b.permute([1, 0]), column, k), not isinstance(left, Descriptor) or left.k_major
+        shape = tcgen05.Shape(dtype, dtype, total.height, width, k_major, right.k_major).encode()
         address, accumulate = total.address + slab * total.pitch + column, TRUE if k else op.accumulate
         b.emit(tcgen05.Mma(tcgen05.KIND_OF[dtype], shape, left, right, address, accumulate, first=number == 0))

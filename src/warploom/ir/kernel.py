@@ -63,6 +63,7 @@ class Kernel:
     min_blocks_per_sm: int = 1
     max_blocks_per_sm: int | None = None
     dependent: bool = False
+    tensor_memory: bool = True  # whether accumulators move there
 
     shared_events: list[tuple[str, SharedMemory]] = field(default_factory=list)  # ("allocate" or "free", memory)
     shared_bytes: int = 0

@@ -17,6 +17,7 @@ class TensorWindow(Composite):
     address: Expr
     shape: tuple[int, int]
     pitch: int  # columns from one slab to the next
+    packed: bool = False  # its cells hold the narrow elements of a product's `a`
 
     @property
     def height(self) -> int:
@@ -65,7 +66,7 @@ class TensorGemm(TileOp):
     """One thread starts `total = a @ b`, plus the total if `accumulate`."""
 
     total: TensorWindow
-    a: Window
+    a: Window | TensorWindow
     b: Window
     accumulate: Expr
     raw: bool  # the author, and not the compiler, fences what threads wrote to the operands

@@ -1,4 +1,4 @@
-"""tcgen05: one thread starts a product of shared-memory operands, and the sum lives in tensor memory.
+"""tcgen05: one thread starts a product, whose sum lives in tensor memory, as its first operand may.
 
 Tensor memory has 128 lanes of 512 32-bit columns, and an address is `lane << 16 | column`. Handing it from one thread
 to another takes a fence on each side of their barrier. Every instruction here carries its own, so none is ever missing.
@@ -21,14 +21,17 @@ from warploom.ir.expr import Expr, as_expr, cast
 from warploom.ir.memory import BarrierRef
 from warploom.isa.descriptors import Descriptor
 from warploom.isa.machine import Address, Blocked, Instruction, Machine, Out, Writer
+from warploom.isa.mma import ACCUMULATOR_16X8
 from warploom.isa.tma import receivers
-from warploom.isa.wgmma import warp_accumulator
-from warploom.layout.register import RegisterLayout, spatial
+from warploom.layout.register import RegisterLayout, local, spatial
 
 LANES, COLUMNS, MAX_N = 128, 512, 256
 VERSION = 1 << 46  # the one bit in which a matrix descriptor differs from wgmma's
 KINDS = {"f16": (t.float16, t.bfloat16), "f8f6f4": (t.float8_e4m3fn, t.float8_e5m2)}  # types by format number
 KIND_OF = {dtype: kind for kind, dtypes in KINDS.items() for dtype in dtypes}
+OPERAND_COLUMNS = 8  # of one product's `a` in tensor memory: a row's 32 bytes of K, packed low bits first
+# The shapes of a load or store, and how a warp holds the lanes and columns of each.
+FORMS = {"32x32b": spatial(32, 1), "16x256b": ACCUMULATOR_16X8, "16x128b": local(2, 1).spatial(8, 4)}
 
 AFTER_SYNC, BEFORE_SYNC = "tcgen05.fence::after_thread_sync;", "tcgen05.fence::before_thread_sync;"
 
@@ -44,9 +47,9 @@ def accumulator_lanes(m: int) -> np.ndarray:
 
 
 @cache
-def fragment(lanes: int, columns: int) -> RegisterLayout:
-    """How a warp holds what one load or store moves: 32 lanes in the shape 32x32b, or 16 in the shape 16x256b."""
-    return spatial(32, 1).local(1, columns) if lanes == 32 else warp_accumulator(columns)
+def fragment(form: str, repeats: int) -> RegisterLayout:
+    """How a warp holds what one load or store moves."""
+    return local(1, repeats) * FORMS[form]
 
 
 class Shape(NamedTuple):
@@ -115,7 +118,7 @@ class Relinquish(Instruction):
 class Mma(Instruction):
     kind: str
     shape: int  # the instruction descriptor
-    a: Descriptor
+    a: Descriptor | Expr  # or its address in tensor memory
     b: Descriptor
     total: Expr
     accumulate: Expr
@@ -123,10 +126,11 @@ class Mma(Instruction):
     operation = "a tcgen05 product"
 
     def text(self, c: Writer) -> str:
+        a = "$a" if isinstance(self.a, Descriptor) else "[$a]"
         return c.ptx(
             "tcgen05_mma" + "_first" * self.first,
             f".reg .pred keep; setp.ne.b32 keep, $accumulate, 0; {f'{AFTER_SYNC} ' * self.first}"
-            f"tcgen05.mma.cta_group::1.kind::{self.kind} [$sum], $a, $b, $shape, keep;",
+            f"tcgen05.mma.cta_group::1.kind::{self.kind} [$sum], {a}, $b, $shape, keep;",
             sum=self.total,
             a=self.a,
             b=self.b,
@@ -139,13 +143,17 @@ class Mma(Instruction):
         legal = (
             shape.m in (64, 128) and 8 <= shape.n <= MAX_N and (shape.b_k_major or shape.n * shape.b.bits % 128 == 0)
         )
-        if not (legal and self.a.rest & self.b.rest & VERSION):
+        legal &= bool(self.a.rest & VERSION) if isinstance(self.a, Descriptor) else shape.a_k_major
+        if not (legal and self.b.rest & VERSION):
             raise warp.fault(SimulationError, f"tcgen05 has no product with these descriptors: {shape}")
-        stamp = memory.product_stamp(warp)
-        a = replace(self.a, k_major=shape.a_k_major).read(warp, shape.a, shape.m, stamp)
+        stamp, lanes = memory.product_stamp(warp), accumulator_lanes(shape.m)
+        if isinstance(self.a, Descriptor):
+            a = replace(self.a, k_major=shape.a_k_major).read(warp, shape.a, shape.m, stamp)
+        else:
+            a = memory.operand(warp, warp.uniform(self.a), lanes).view(shape.a.numpy).astype(np.float32)
         b = replace(self.b, k_major=shape.b_k_major).read(warp, shape.b, shape.n, stamp)
         address, accumulate = warp.uniform(self.total), bool(warp.uniform(self.accumulate))
-        memory.add_product(warp, address, accumulator_lanes(shape.m), a @ b.T, accumulate)
+        memory.add_product(warp, address, lanes, a @ b.T, accumulate)
 
 
 @dataclass(eq=False)
@@ -174,22 +182,26 @@ class Transfer(Instruction):
 
     values: Run
     address: Expr
-    lanes: int
+    form: str
 
     @property
-    def form(self) -> str:
-        return f"32x32b.x{self.values.words}" if self.lanes == 32 else f"16x256b.x{self.values.words // 4}"
+    def repeats(self) -> int:
+        return self.values.words // FORMS[self.form].num_registers
+
+    @property
+    def suffix(self) -> str:
+        return f"sync.aligned.{self.form}.x{self.repeats}.b32"
 
     @property
     def layout(self) -> RegisterLayout:
-        return fragment(self.lanes, self.values.words * 32 // self.lanes)
+        return fragment(self.form, self.repeats)
 
 
 class Load(Transfer):
     """Includes its wait: threads that drop what they load would otherwise not be ordered before an overwrite."""
 
     def text(self, c: Writer) -> str:
-        load = f"tcgen05.ld.sync.aligned.{self.form}.b32 {{$values}}, [$address]; tcgen05.wait::ld.sync.aligned;"
+        load = f"tcgen05.ld.{self.suffix} {{$values}}, [$address]; tcgen05.wait::ld.sync.aligned;"
         return c.ptx(
             "tcgen05_load", f"{AFTER_SYNC} {load} {BEFORE_SYNC}", values=Out(self.values), address=self.address
         )
@@ -203,7 +215,7 @@ class Store(Transfer):
     operation = "a tcgen05 store"
 
     def text(self, c: Writer) -> str:
-        store = f"{AFTER_SYNC} tcgen05.st.sync.aligned.{self.form}.b32 [$address], {{$values}};"
+        store = f"{AFTER_SYNC} tcgen05.st.{self.suffix} [$address], {{$values}};"
         return c.ptx("tcgen05_store", store, values=self.values, address=self.address)
 
     def run(self, warp: Machine) -> None:

@@ -88,6 +88,8 @@ class Attributes:
     """Limits registers so that this many blocks fit a multiprocessor."""
     max_blocks_per_sm: int
     """Pads shared memory so that no more than this many fit."""
+    tensor_memory: bool
+    """False keeps accumulators in registers, on a target that would move them."""
 
     def __getattr__(self, name: str) -> Any:
         if name != "warps" or not builder().kernel.warps:
@@ -122,6 +124,8 @@ class Attributes:
             kernel.cluster, kernel.cluster_rank.known = (x, y, z), (0, x * y * z - 1)
         elif name in ("min_blocks_per_sm", "max_blocks_per_sm"):
             setattr(kernel, name, constant_int(value, f"`attrs.{name}`", 1, MAX_BLOCKS_AN_SM))
+        elif name == "tensor_memory":
+            kernel.tensor_memory = bool(value)
         else:
             raise CompileError(f"there is no `attrs.{name}`; there are {', '.join(self.__annotations__)}")
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from warploom.errors import MemoryAccessError
 from warploom.isa.machine import Blocked, Stamp
-from warploom.isa.tcgen05 import COLUMNS, LANES
+from warploom.isa.tcgen05 import COLUMNS, LANES, OPERAND_COLUMNS
 from warploom.sim.order import Actor, Event, missing_order, race
 
 SYNC_BEFORE_FREE = "a `self.sync()` of a group that holds both, before the `tcgen05.dealloc`"
@@ -104,6 +104,9 @@ class TensorMemory:
 
     def commit(self, warp: Actor) -> Stamp:
         return self._issuer(warp).close()
+
+    def operand(self, warp: Actor, address: int, lanes: np.ndarray) -> np.ndarray:
+        return self._read(warp, self._access(warp, "read", address, lanes, OPERAND_COLUMNS, self.product_stamp(warp)))
 
     def add_product(self, warp: Actor, address: int, lanes: np.ndarray, product: np.ndarray, accumulate: bool) -> None:
         place = self._access(warp, "summed into", address, lanes, product.shape[1], self.product_stamp(warp))
