@@ -137,7 +137,9 @@ def test_one_product_feeds_the_next_through_tensor_memory(machine, chain):
 
 @pytest.mark.parametrize("target", ["sm_90a", TARGET])
 def test_scaling_without_a_wait_is_reported(target):
-    text = report(wl.RaceError, Chain(waits=False), 1, 1.0, integers(256, 64).half(), torch.empty(128, 32), target=target)
+    text = report(
+        wl.RaceError, Chain(waits=False), 1, 1.0, integers(256, 64).half(), torch.empty(128, 32), target=target
+    )
     assert "total.scale(" in text
 
 

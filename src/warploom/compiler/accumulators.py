@@ -97,7 +97,7 @@ def _made_from(sources: set[Tile], statements: list[Statement]) -> set[Tile]:
 
 
 class Placement:
-    """Where everything would lie in tensor memory. Making one raises a `CompileError` if something stands in the way."""
+    """Where everything would lie in tensor memory. What stands in the way raises a `CompileError`."""
 
     def __init__(self, kernel: Kernel, products: list[tiles.Gemm]) -> None:
         statements = list(walk(kernel.body))
@@ -164,8 +164,8 @@ def move_accumulators(kernel: Kernel) -> None:
         placement = Placement(kernel, products)
     except CompileError as obstacle:
         warnings.warn(
-            f"on {kernel.target}, the accumulators of {kernel.name} stay in registers and use mma.sync, which is slower "
-            f"than tcgen05: {obstacle}\nIf that is meant, set `self.attrs.tensor_memory = False`",
+            f"on {kernel.target}, the accumulators of {kernel.name} stay in registers and use mma.sync, which is "
+            f"slower than tcgen05: {obstacle}\nIf that is meant, set `self.attrs.tensor_memory = False`",
             stacklevel=1,
         )
         return

@@ -117,8 +117,7 @@ def product_width(total: TensorWindow, a: Window | TensorWindow, b: Window) -> i
             if width <= tcgen05.MAX_N and width % 8 == 0 and describable(b.permute([1, 0]), width, TRANSPOSABLE_BITS):
                 return width
     raise CompileError(
-        "tcgen05 needs fp16, bf16 or fp8 operands in swizzled shared memory, N in steps of 8 and K in steps of 32 "
-        "bytes"
+        "tcgen05 needs fp16, bf16 or fp8 operands in swizzled shared memory, N in steps of 8 and K in steps of 32 bytes"
     )
 
 
