@@ -6,9 +6,10 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from warploom import int32
+from warploom import float32, int32, int64
+from warploom.compiler.host import host_function
 from warploom.ir import operators as op
-from warploom.ir.expr import Var, apply, as_expr, evaluate, fit, index, substitute
+from warploom.ir.expr import Var, apply, as_expr, cast, evaluate, fit, index, substitute
 
 VARIABLES = [Var("lane", int32, (0, 31)), Var("row", int32, (0, 48), 8), Var("shift", int32, (-6, 9), 3)]
 VALUES = dict(zip(VARIABLES, np.meshgrid(*(np.arange(v.known[0], v.known[1] + 1, v.divisor) for v in VARIABLES))))
@@ -41,6 +42,13 @@ def test_value_bounds_and_multiple(pair):
     assert np.all(evaluate(expression, VALUES) == values)
     assert expression.bounds[0] <= values.min() and values.max() <= expression.bounds[1]
     assert not np.any(values % expression.multiple if expression.multiple else values)
+
+
+@given(EXPRESSIONS, EXPRESSIONS, st.sampled_from([*op.COMPARISONS, op.MUL, op.SHR, op.FLOOR_DIV, op.MOD]), st.data())
+def test_the_host_computes_the_same_value(a, b, operation, data):
+    point = {var: data.draw(st.sampled_from(np.unique(values).tolist())) for var, values in VALUES.items()}
+    wanted = a[0], apply(operation, a[0] % 999, b[0] % 7 + 1), cast(cast(a[0], float32), int64)
+    assert host_function(VARIABLES, (wanted, 3))(*point.values()) == (tuple(evaluate(e, point) for e in wanted), 3)
 
 
 @given(EXPRESSIONS, EXPRESSIONS, st.sampled_from(op.COMPARISONS))

@@ -18,6 +18,6 @@ int mock_launch_status;           // what a launch returns
 __thread int capture_mode;        // 0 forbids loading during a capture
 int mock_capture_mode(void) { return capture_mode; }
 
-// The tests' kernel starts (int, pointer, pointer, int64).
-#define ARGUMENTS_FORMAT "\"arguments\": [%d, %lu, %lu, %ld]"
-#define ARGUMENTS(p) *(int32_t*)p[0], *(uint64_t*)p[1], *(uint64_t*)p[2], *(int64_t*)p[3]
+// The tests' kernel starts (int, int64, pointer, pointer).
+#define ARGUMENTS_FORMAT "\"arguments\": [%d, %ld, %lu, %lu]"
+#define ARGUMENTS(p) *(int32_t*)p[0], *(int64_t*)p[1], *(uint64_t*)p[2], *(uint64_t*)p[3]

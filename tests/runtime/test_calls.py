@@ -145,3 +145,21 @@ def test_a_kernel_runs_on_its_tensors_device_and_keeps_the_current_one():
         Scale()(1, torch.ones(4, device="cuda:1"), out)
         assert torch.cuda.current_device() == 0
     assert out.tolist() == [2] * 4
+
+
+def test_the_host_computes_a_value_for_the_grid_and_the_threads(machine):
+    def kernel(self, n: int32, each: int32, out: ~int32):
+        parts = self.before_launch(wl.cdiv(n, each))
+        self.begin(blocks=self.before_launch(parts + 1))
+        self.write(out, self.arange(1) + parts, self.blockIdx.x)
+
+    assert machine.result(kernel, 7, 3, shape=5).tolist() == [3, 3, 3, 3, 0]
+
+
+def test_a_value_that_the_host_computes_must_fit_its_type():
+    class Square(Probe):
+        def __call__(self, n: int32):
+            self.begin(blocks=min(self.before_launch(n * n), 1))
+
+    with wl.simulate(), pytest.raises(ValueError, match="is 4294967296, which does not fit int32"):
+        Square()(1 << 16)

@@ -19,27 +19,29 @@ from handwritten import source
 
 from warploom.codegen import toolchain
 from warploom.errors import ArgumentError, LaunchError, ToolchainError
-from warploom.ir.launch import Launch, Pointer, TensorMap
+from warploom.ir.launch import Launch, TensorMap
 from warploom.runtime import cuda, driver, hip
 from warploom.targets import TARGETS
 
 BINARY = toolchain.Binary(b"\x7fELF\0rest", registers=8, spill_bytes=0)
 MAP = TensorMap(1, offset=256, element_bytes=2, shape=(72, 5, 3), strides=(160, 1 << 33), box=(64, 8, 1), swizzle=128)
-ARGUMENTS = (struct.pack("<i", -7), Pointer(1), Pointer(0), struct.pack("<q", -1 << 40))
+SCALARS = struct.pack("<qq", -7, -1 << 40)
 A, B, STREAM = 0x7F00_0000_1000, 0x7F00_0000_2000, 0x5500_0000_0000
 
 only_cuda = pytest.mark.parametrize("mock", ["cuda"], indirect=True)
 
 
 class Mock:
-    def __init__(self, library, arguments):
+    def __init__(self, library, maps):
         self.library, self.streams = library, {0: STREAM, 1: STREAM + 1}
-        self.launch = Launch((70000, 3, 2), 384, (1, 1, 1), 60000, False, arguments)
+        self.launch = Launch((70000, 3, 2), 384, (1, 1, 1), 60000, False, SCALARS, 2, maps)
         library.mock_log.restype = ctypes.c_char_p
         library.mock_set_device(0)
 
     def bind(self, device=0, **changes):
-        return driver.bind(BINARY, "kernel", replace(self.launch, **changes), device)
+        launch = self.launch._replace(**changes)
+        launcher = driver.Launcher(BINARY, "kernel", launch, device)
+        return lambda addresses, **later: launcher.run(launch._replace(**later) if later else launch, addresses)
 
     def calls(self, name, *fields):
         calls = [call for call in map(json.loads, self.library.mock_log().splitlines()) if call["call"] == name]
@@ -64,12 +66,12 @@ def mock(request, libraries, tmp_path, monkeypatch):
     """A fresh copy of a mock driver, in place of the real one."""
     library = ctypes.CDLL(shutil.copy(libraries / request.param, tmp_path))
     if request.param == "cuda":
-        mock = Mock(library, (*ARGUMENTS, MAP))
+        mock = Mock(library, (MAP,))
         monkeypatch.setattr(cuda, "_driver", lambda: library)
         monkeypatch.setattr(cuda, "_functions", {})
         monkeypatch.setattr(cuda, "_primary_context", functools.cache(cuda._primary_context.__wrapped__))
     else:
-        mock = Mock(library, ARGUMENTS)
+        mock = Mock(library, ())
         library.hipGetErrorString.restype = ctypes.c_char_p
         monkeypatch.setattr(hip, "_runtime", lambda: library)
         monkeypatch.setattr(hip, "_load", functools.cache(hip._load.__wrapped__))
@@ -81,10 +83,12 @@ def mock(request, libraries, tmp_path, monkeypatch):
 def test_a_launch_carries_its_sizes_and_arguments(mock):
     run = mock.bind()
     run([A, B])
+    run([B, A], grid=(5, 1, 1), scalars=struct.pack("<qq", 1, 2))
     run([B, A])
     assert mock.calls("launch", "grid", "block", "shared", "arguments") == [
-        ([70000, 3, 2], [384, 1, 1], 60000, [-7, B, A, -1 << 40]),
-        ([70000, 3, 2], [384, 1, 1], 60000, [-7, A, B, -1 << 40]),
+        ([70000, 3, 2], [384, 1, 1], 60000, [-7, -1 << 40, A, B]),
+        ([5, 1, 1], [384, 1, 1], 60000, [1, 2, B, A]),
+        ([70000, 3, 2], [384, 1, 1], 60000, [-7, -1 << 40, B, A]),
     ]
 
 
@@ -132,7 +136,7 @@ def test_threads_with_no_context_keep_their_arguments_apart(mock):
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(4)))
-    expected = [([-7, A + 4096 * thread + 16 * step, thread, -1 << 40],) for thread in range(4) for step in range(200)]
+    expected = [([-7, -1 << 40, thread, A + 4096 * thread + 16 * step],) for thread in range(4) for step in range(200)]
     assert sorted(mock.calls("launch", "arguments")) == expected
     assert len(mock.calls("load")) == 1
 
@@ -144,9 +148,9 @@ def test_an_empty_grid_launches_nothing(mock):
 
 def test_a_refusal_names_the_kernel_and_restores_the_device(mock):
     with pytest.raises(LaunchError, match="load kernel on cuda:1: the mock refuses"):
-        driver.bind(replace(BINARY, image=b"junk"), "kernel", mock.launch, 1)
+        driver.Launcher(replace(BINARY, image=b"junk"), "kernel", mock.launch, 1)
     with pytest.raises(LaunchError, match="find other"):
-        driver.bind(BINARY, "other", mock.launch, 1)
+        driver.Launcher(BINARY, "other", mock.launch, 1)
     mock.set("launch_status", 701)
     with pytest.raises(LaunchError, match=r"launch kernel on cuda:1 .*384.*error 701"):
         mock.bind(device=1)([A, B])
@@ -157,14 +161,16 @@ def test_a_refusal_names_the_kernel_and_restores_the_device(mock):
 @pytest.mark.parametrize("cluster", [(1, 1, 1), (2, 3, 1), (4, 1, 2)])
 @pytest.mark.parametrize("dependent", [False, True])
 def test_launch_attributes(mock, cluster, dependent):
-    mock.bind(cluster=cluster, dependent=dependent)([A, B])
-    assert mock.calls("launch", "cluster", "dependent") == [(list(cluster), dependent)]
+    run = mock.bind(cluster=cluster, dependent=dependent)
+    run([A, B])
+    run([A, B], dependent=not dependent)
+    assert mock.calls("launch", "cluster", "dependent") == [(list(cluster), dependent), (list(cluster), not dependent)]
 
 
 @only_cuda
 @pytest.mark.parametrize(("element_bytes", "swizzle"), [(1, 0), (2, 32), (4, 64), (8, 128)])
 def test_a_tensor_map_is_encoded_as_described(mock, element_bytes, swizzle):
-    mock.bind(arguments=(*ARGUMENTS, replace(MAP, element_bytes=element_bytes, swizzle=swizzle)))([A, B])
+    mock.bind(maps=(MAP._replace(element_bytes=element_bytes, swizzle=swizzle),))([A, B])
     assert mock.calls("encode", "element_bytes", "shape", "strides", "box", "swizzle") == [
         (element_bytes, [72, 5, 3], [160, 1 << 33], [64, 8, 1], swizzle)
     ]
@@ -180,6 +186,14 @@ def test_a_tensor_map_is_repointed_only_when_its_tensor_moves(mock):
 
 
 @only_cuda
+def test_a_tensor_map_is_encoded_again_only_when_its_sizes_change(mock):
+    run = mock.bind()
+    for shape in MAP.shape, MAP.shape, (72, 9, 3), MAP.shape:
+        run([A, B], maps=(MAP._replace(shape=shape),))
+    assert mock.calls("encode", "shape") == [([72, 5, 3],), ([72, 9, 3],), ([72, 5, 3],)]
+
+
+@only_cuda
 def test_a_refused_address_is_never_launched(mock):
     run = mock.bind()
     run([A, B])
@@ -192,8 +206,8 @@ def test_a_refused_address_is_never_launched(mock):
 
 @only_cuda
 def test_only_a_small_tensor_has_the_faulty_bit_cleared(mock):
-    for tensor_map in MAP, replace(MAP, strides=(160, 800)):
-        mock.bind(arguments=(*ARGUMENTS, tensor_map))([A, B])
+    for tensor_map in MAP, MAP._replace(strides=(160, 800)):
+        mock.bind(maps=(tensor_map,))([A, B])
     assert mock.calls("launch", "bit85") == [(1,), (0,)]
 
 
@@ -225,7 +239,8 @@ def bind_fill(value):
     """A kernel that no other test has loaded."""
     target = driver.device_target(0)
     binary = toolchain.build(source(target, f"out[THREAD] += value + {value};"), target)
-    return driver.bind(binary, "fill", Launch((1, 1, 1), 64, (1, 1, 1), 60000, False, (bytes(4), Pointer(0))), 0)
+    launch = Launch((1, 1, 1), 64, (1, 1, 1), 60000, False, bytes(8), 1)
+    return functools.partial(driver.Launcher(binary, "fill", launch, 0).run, launch)
 
 
 @pytest.mark.gpu

@@ -49,7 +49,7 @@ def _notes(call: Call) -> list[str]:
 def _parameters(call: Call, built: BuiltKernel) -> Iterator[Parameter]:
     """In the order of `__call__`, less the constants, and with a scalar for each item of a tuple."""
     kernel = built.kernel
-    scalars, pointers = zip(kernel.scalars, call.arguments.scalars, strict=True), iter(kernel.pointers)
+    scalars, pointers = zip(kernel.scalars, call.arguments.scalars), iter(kernel.pointers)
     for (name, kind), known in zip(call.types.items(), call.arguments.known, strict=True):
         if isinstance(kind, PointerType):
             pointer, tensor = next(pointers), call.arguments.tensors[name]

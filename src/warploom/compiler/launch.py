@@ -2,67 +2,94 @@
 
 from __future__ import annotations
 
+import math
+import operator
+import struct
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
+from warploom.compiler.host import host_function
 from warploom.errors import ArgumentError
-from warploom.ir.expr import Expr, Var, evaluate
-from warploom.ir.kernel import Kernel, MapParameter
-from warploom.ir.launch import Launch, Pointer, TensorMap
+from warploom.ir import operators as op
+from warploom.ir.expr import Var
+from warploom.ir.kernel import Kernel
+from warploom.ir.launch import SLOT, Launch, TensorMap
 
 MAX_GRID = ((1 << 31) - 1, 65535, 65535)
 
 
-def plan_launch(kernel: Kernel, scalars: Sequence[Any], dependent: bool = True) -> tuple[Launch, list[int]]:
-    """The launch, and the bytes of each scratch tensor. Arguments go scalars first, then pointers, then tensor maps."""
-    known = dict(zip(kernel.scalars, scalars, strict=True))
-    for var, value in known.items():
-        if not var.dtype.is_float and not var.dtype.limits[0] <= value <= var.dtype.limits[1]:
-            raise ArgumentError(f"`{var.name}` is {value}, which does not fit {var.dtype}")
-    for promise, span in kernel.assumptions:
-        if not evaluate(promise, known):
-            given = " and ".join({f"`{v.name}` is {known[v]}": 0 for v in promise.walk() if isinstance(v, Var)})
-            raise ArgumentError(f"{given}, which breaks what {kernel.name} assumes:\n{span}")
+class Planner:
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel, variables = kernel, kernel.scalars
+        given = [var for var in variables if var not in kernel.derived]
+        limits = [(-math.inf, math.inf) if var.dtype.is_float else var.dtype.limits for var in variables]
+        self.least, self.most = [low for low, _ in limits], [high for _, high in limits]
+        self.floats = [(at, var.dtype) for at, var in enumerate(variables) if var.dtype.is_float]
+        codes = [f"{SLOT}s" if var.dtype.is_float else "Q" if var.dtype.kind == "uint" else "q" for var in variables]
+        self.pack = struct.Struct(f"<{''.join(codes)}").pack
 
-    def number(value: Expr) -> int:
-        return int(evaluate(value, known))
+        self.promises = host_function(given, [promise for promise, _ in kernel.assumptions], kernel.derived)
+        maps = [
+            (kernel.pointers.index(m.pointer), m.offset, m.element_bytes, m.shape, m.strides, m.box, m.swizzle)
+            for m in kernel.maps
+        ]
+        sizes = [scratch.nbytes for scratch in kernel.scratch]
+        self.sizes = host_function(given, (variables, kernel.grid, maps, sizes), kernel.derived)
 
-    def tensor_map(parameter: MapParameter) -> TensorMap:
-        shape, strides = (tuple(map(number, sizes)) for sizes in (parameter.shape, parameter.strides))
-        if min(grid) > 0 and (min(shape) < 1 or min(strides, default=0) < 0):
+    def __call__(self, scalars: Sequence[Any], dependent: bool) -> tuple[Launch, tuple[int, ...]]:
+        """The launch, and the bytes of each scratch tensor."""
+        kernel = self.kernel
+        self._check_ranges(scalars)
+        if not all(kept := self.promises(*scalars)):
+            raise self._broken_promise(kept.index(False), scalars)
+        values, grid, described, scratch = self.sizes(*scalars)
+        if kernel.derived:
+            self._check_ranges(values)
+        for axis, size, most, cluster in zip("xyz", grid, MAX_GRID, kernel.cluster):
+            if not 0 <= size <= most or size % cluster:
+                raise ArgumentError(
+                    f"the grid of {kernel.name} has {size} blocks along {axis}: it must be from 0 to {most}"
+                    + f", and a multiple of the cluster's {cluster}" * (cluster > 1)
+                )
+        maps = tuple(map(TensorMap._make, described))
+        for found in maps if all(grid) else ():
+            if min(found.shape) < 1 or min((0, *found.strides)) < 0:
+                raise ArgumentError(
+                    f"TMA cannot describe `{kernel.pointers[found.tensor].name}` "
+                    f"with shape {list(found.shape[::-1])} and strides {list(found.strides[::-1])}"
+                )
+        if scratch and min(scratch) < 0:
             raise ArgumentError(
-                f"TMA cannot describe `{parameter.pointer.name}` "
-                f"with shape {list(shape[::-1])} and strides {list(strides[::-1])}"
+                f"these arguments give a `global_tensor` of {kernel.name} a size of {min(scratch)} bytes"
             )
-        position = kernel.pointers.index(parameter.pointer)
-        return TensorMap(
-            position,
-            number(parameter.offset),
-            parameter.element_bytes,
-            shape,
-            strides,
-            parameter.box,
-            parameter.swizzle,
-        )
+        if self.floats:
+            values = list(values)
+            for at, dtype in self.floats:
+                with np.errstate(all="ignore"):
+                    values[at] = op.convert(values[at], dtype).tobytes()
+        dependent, packed = dependent and kernel.dependent, self.pack(*values)
+        return Launch(
+            grid, kernel.threads, kernel.cluster, kernel.shared_bytes, dependent, packed, len(kernel.pointers), maps
+        ), scratch
 
-    x, y, z = grid = tuple(map(number, kernel.grid))
-    for axis, size, most, cluster in zip("xyz", grid, MAX_GRID, kernel.cluster, strict=True):
-        if not 0 <= size <= most or size % cluster:
-            raise ArgumentError(
-                f"the grid of {kernel.name} has {size} blocks along {axis}: it must be from 0 to {most}"
-                + f", and a multiple of the cluster's {cluster}" * (cluster > 1)
-            )
-    arguments: tuple[bytes | Pointer | TensorMap, ...] = (
-        *(np.asarray(evaluate(var, known)).tobytes() for var in kernel.scalars),
-        *map(Pointer, range(len(kernel.pointers))),
-        *map(tensor_map, kernel.maps),
-    )
-    launch = Launch(
-        (x, y, z), kernel.threads, kernel.cluster, kernel.shared_bytes, kernel.dependent and dependent, arguments
-    )
-    sizes = [number(scratch.nbytes) for scratch in kernel.scratch]
-    if min(sizes, default=0) < 0:
-        raise ArgumentError(f"these arguments give a `global_tensor` of {kernel.name} a size of {min(sizes)} bytes")
-    return launch, sizes
+    def _check_ranges(self, values: Sequence[Any]) -> None:
+        if any(map(operator.lt, values, self.least)) or any(map(operator.gt, values, self.most)):
+            for var, value, least, most in zip(self.kernel.scalars, values, self.least, self.most):
+                if value < least or value > most:
+                    raise ArgumentError(f"`{var.name}` is {value}, which does not fit {var.dtype}")
+
+    def _broken_promise(self, which: int, scalars: Sequence[Any]) -> ArgumentError:
+        promise, span = self.kernel.assumptions[which]
+        named = {part for part in promise.walk() if isinstance(part, Var)}
+        given = [f"`{var.name}` is {value}" for var, value in zip(self.kernel.scalars, scalars) if var in named]
+        return ArgumentError(f"{' and '.join(given)}, which breaks what {self.kernel.name} assumes:\n{span}")
+
+
+planner = lru_cache(maxsize=4096)(Planner)
+
+
+def plan_launch(kernel: Kernel, scalars: Sequence[Any], dependent: bool = True) -> tuple[Launch, tuple[int, ...]]:
+    return planner(kernel)(scalars, dependent)

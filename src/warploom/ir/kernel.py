@@ -51,6 +51,7 @@ class Kernel:
     name: str
     target: Target
     scalars: list[Var] = field(default_factory=list)
+    derived: dict[Var, Expr] = field(default_factory=dict)  # the last of the scalars, which the launcher computes
     pointers: list[Var] = field(default_factory=list)  # the call's tensors, then the scratch
     scratch: list[Scratch] = field(default_factory=list)
     maps: list[MapParameter] = field(default_factory=list)

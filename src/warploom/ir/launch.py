@@ -1,22 +1,16 @@
-"""One launch, with every size worked out. The GPU drivers, the simulator and the exporter all start from this."""
+"""One launch, with every size worked out. The GPU drivers and the simulator all start from this."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from typing import NamedTuple
+
+SLOT = 8  # bytes that each scalar takes in a launch
 
 
-@dataclass(frozen=True)
-class Pointer:
-    """A kernel argument that is the address of one of the call's tensors."""
-
-    tensor: int  # position among the call's tensors
-
-
-@dataclass(frozen=True)
-class TensorMap:
+class TensorMap(NamedTuple):
     """A kernel argument that describes boxes of a tensor to the copy engine. Axes go innermost first."""
 
-    tensor: int
+    tensor: int  # position among the pointers
     offset: int  # bytes from the tensor's address
     element_bytes: int
     shape: tuple[int, ...]
@@ -25,11 +19,14 @@ class TensorMap:
     swizzle: int  # 0, 32, 64 or 128 bytes
 
 
-@dataclass(frozen=True)
-class Launch:
+class Launch(NamedTuple):
+    """A kernel's arguments are its scalars, then its pointers, then its tensor maps."""
+
     grid: tuple[int, int, int]
     threads: int
     cluster: tuple[int, int, int]
     shared_bytes: int  # all of it is dynamic
     dependent: bool  # may start before the previous kernel in the stream has finished
-    arguments: tuple[bytes | Pointer | TensorMap, ...]  # a scalar is its little-endian bytes
+    scalars: bytes  # each is little-endian, at the start of its slot
+    pointers: int  # how many
+    maps: tuple[TensorMap, ...] = ()

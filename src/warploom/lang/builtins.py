@@ -22,7 +22,7 @@ from warploom.lang.memory import Memory
 from warploom.lang.products import Accumulator, emit_gemm
 from warploom.lang.tensor_memory import Tcgen05
 from warploom.lang.threads import Threads
-from warploom.lang.values import RegisterTensor, Scalar, index_expr, to_expr
+from warploom.lang.values import Int, RegisterTensor, Scalar, index_expr, to_expr
 from warploom.lang.views import SharedTensor
 from warploom.targets import Target
 
@@ -116,6 +116,16 @@ class Builtins(Threads, Memory):
                     "and a constant c"
                 )
         b.kernel.assumptions.append((promise, b.span))
+
+    def before_launch(self, value: Int) -> Int:
+        """The same integer, which the host computes from the parameters, once, in place of every thread."""
+        if not isinstance(value, Scalar):
+            return value
+        kernel, expr = builder().kernel, index_expr(value, wide=True)
+        var = Var("derived", expr.dtype, expr.bounds, expr.multiple)
+        kernel.derived[var] = kernel.host_value(expr, "the argument of `before_launch`")
+        kernel.scalars.append(var)
+        return Scalar(var)
 
     def static_assert(self, condition: Any, message: str = "static assertion failed") -> None:
         if not condition:

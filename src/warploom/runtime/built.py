@@ -17,7 +17,9 @@ from warploom.codegen.binary import Binary
 from warploom.codegen.printer import Source, print_kernel
 from warploom.errors import CompileError
 from warploom.ir.kernel import Kernel
+from warploom.ir.launch import Launch
 from warploom.runtime.cache import build_cached
+from warploom.runtime.driver import Launcher
 from warploom.sim.program import program_of
 
 T = TypeVar("T")
@@ -29,6 +31,7 @@ class BuiltKernel:
     def __init__(self, kernel: Kernel, strict: bool) -> None:
         self.kernel, self.name, self.target, self.strict = kernel, kernel.name, kernel.target, strict
         self._built: Binary | None = None
+        self.launchers: dict[int, Launcher] = {}  # by device
         if strict and kernel.conversions:
             raise CompileError(f"{self.name} is strict, and {kernel.conversions[0].text}", kernel.conversions[0].span)
 
@@ -51,6 +54,9 @@ class BuiltKernel:
                 warnings.warn(f"{self.name} is strict, and on {self.target} {'; '.join(faults)}", stacklevel=1)
             self._built = built
         return self._built
+
+    def load(self, first: Launch, device: int) -> Launcher:
+        return Launcher(self.build(), self.printed.entry, first, device)
 
     @property
     def source(self) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -12,13 +11,11 @@ from warploom.compiler.launch import plan_launch
 from warploom.compiler.passes import run_passes
 from warploom.errors import MemoryAccessError
 from warploom.lang.trace import trace
-from warploom.runtime import driver, modes
+from warploom.runtime import modes
 from warploom.runtime.arguments import Arguments, as_buffer
 from warploom.runtime.built import BuiltKernel
 from warploom.sim.grid import Buffer, Observer, simulate_launch
 from warploom.targets import Target
-
-Launcher = Callable[[Sequence[int]], None]
 
 
 class Candidate:
@@ -35,21 +32,7 @@ class Candidate:
         return self.kernels[known, target]
 
 
-@lru_cache(maxsize=4096)
-def _launcher(built: BuiltKernel, scalars: tuple[Any, ...], device: torch.device, dependent: bool) -> Launcher:
-    launch, sizes = plan_launch(built.kernel, scalars, dependent)
-    run = driver.bind(built.build(), built.printed.entry, launch, device.index)
-    if not sizes:
-        return run
-
-    def with_scratch(addresses: Sequence[int]) -> None:
-        scratch = _scratch(built, sizes, device)  # each launch has its own, so that streams share nothing
-        run([*addresses, *(tensor.data_ptr() for tensor in scratch)])
-
-    return with_scratch
-
-
-def _scratch(built: BuiltKernel, sizes: list[int], device: torch.device) -> list[torch.Tensor]:
+def _scratch(built: BuiltKernel, sizes: Sequence[int], device: torch.device) -> list[torch.Tensor]:
     makers = (torch.zeros if scratch.clean else torch.empty for scratch in built.kernel.scratch)
     return [make(size, dtype=torch.uint8, device=device) for make, size in zip(makers, sizes, strict=True)]
 
@@ -61,12 +44,17 @@ def run(built: BuiltKernel, arguments: Arguments, device: torch.device) -> None:
     tensors = list(arguments.tensors.values())
     torch._C._increment_version([tensors[at] for at in built.written])  # so that autograd sees the change
     if device.type == "cpu":
-        run_simulated(built, arguments)
-    else:
-        launcher = _launcher(built, arguments.scalars, device, modes.DEPENDENT.get())
-        launcher([tensor.data_ptr() for tensor in arguments.tensors.values()])
+        return run_simulated(built, arguments)
+    launch, sizes = plan_launch(built.kernel, arguments.scalars, modes.DEPENDENT.get())
+    if 0 not in launch.grid:
+        if device.index not in built.launchers:
+            built.launchers[device.index] = built.load(launch, device.index)
+        launcher, own = built.launchers[device.index], list(tensors)
+        if sizes:  # each launch has its own, so that streams share nothing
+            tensors += _scratch(built, sizes, device)
+        launcher.run(launch, [tensor.data_ptr() for tensor in tensors])
         if (recording := modes.RECORDING.get()) is not None:
-            recording.append((launcher, list(arguments.tensors.values())))
+            recording.append((lambda addresses: launcher.run(launch, addresses), own))
 
 
 def run_simulated(built: BuiltKernel, arguments: Arguments, observer: Observer | None = None) -> None:

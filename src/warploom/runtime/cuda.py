@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import operator
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from ctypes import byref, c_int, c_uint, c_uint64, c_void_p
@@ -57,69 +58,66 @@ _functions: dict[tuple[bytes, str, int], _Function] = {}
 _loading = threading.Lock()
 
 
-def pack(image: bytes, name: str, launch: Launch, device: int) -> Callable[[Sequence[int]], None]:
+def pack(image: bytes, name: str, first: Launch, device: int) -> Callable[[Launch, Sequence[int]], None]:
     """A function that launches the kernel on the tensors at some addresses, for one thread to use."""
-    function = _load(image, name, launch, device)
+    function = _load(image, name, first, device)
     driver, context, current_stream = _driver(), _primary_context(device).value, torch._C._cuda_getCurrentRawStream
     get_context, launch_kernel = driver.cuCtxGetCurrent, driver.cuLaunchKernelEx
-    config, parameters, current = _config(launch), Parameters(launch.arguments), c_void_p()
-    config_ref, current_ref = byref(config), byref(current)
-    tensor_maps = [_EncodedMap(*entry) for entry in parameters.tensor_maps]
+    config, parameters, current = _config(first), Parameters(first), c_void_p()
+    config_ref, current_ref, pointers, array = byref(config), byref(current), parameters.pointers, parameters.array
+    tensor_maps = [_EncodedMap(*entry) for entry in zip(parameters.maps, first.maps, strict=True)]
+    attributes, packed = config.attribute_count, None
 
-    def run(addresses: Sequence[int]) -> None:
+    def run(launch: Launch, addresses: Sequence[int]) -> None:
+        nonlocal packed
+        if launch is not packed:
+            if 0 in launch.grid:
+                return
+            packed, config.grid, parameters.scalars.raw = launch, launch.grid, launch.scalars
+            config.attribute_count = attributes + launch.dependent
+            for tensor_map, spec in zip(tensor_maps, launch.maps):
+                if spec != tensor_map.spec:
+                    tensor_map.spec, tensor_map.address = spec, None
         get_context(current_ref)
         if current.value != context:  # another device is current, or this thread has not used CUDA yet
             with _on(device):
-                run(addresses)
-            return
-        for pointer, tensor in parameters.pointers:
-            pointer.value = addresses[tensor]
+                return run(launch, addresses)
+        pointers[:] = addresses
         for tensor_map in tensor_maps:
             if addresses[tensor_map.tensor] != tensor_map.address:
                 tensor_map.point_at(addresses[tensor_map.tensor])
         config.stream = current_stream(device)
-        if status := launch_kernel(config_ref, function, parameters.array, None):
+        if status := launch_kernel(config_ref, function, array, None):
             _check(status, f"launch {name} on cuda:{device} as {launch}")
 
     return run
 
 
 def _config(launch: Launch) -> _LaunchConfig:
-    attributes = []
-    if launch.cluster != (1, 1, 1):
-        attributes.append(_LaunchAttribute(LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, value=launch.cluster))
-    if launch.dependent:
-        attributes.append(_LaunchAttribute(LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, value=(1,)))
-    array = (_LaunchAttribute * len(attributes))(*attributes) if attributes else None
-    return _LaunchConfig(launch.grid, (launch.threads, 1, 1), launch.shared_bytes, None, array, len(attributes))
+    """Its last attribute makes the launch dependent, and is not yet counted."""
+    clustered = [_LaunchAttribute(LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, value=launch.cluster)] * (max(launch.cluster) > 1)
+    dependent = _LaunchAttribute(LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, value=(1,))
+    array = (_LaunchAttribute * 2)(*clustered, dependent)
+    return _LaunchConfig(launch.grid, (launch.threads, 1, 1), launch.shared_bytes, None, array, len(clustered))
 
 
 class _EncodedMap:
-    """A tensor map in the driver's opaque form. It is encoded at the first launch, and re-pointed after that."""
+    """A tensor map in the driver's opaque form. It is encoded when its sizes change, and otherwise only re-pointed."""
 
-    def __init__(self, storage: c_void_p, spec: TensorMap) -> None:
-        self.storage, self.spec, self.tensor = storage, spec, spec.tensor
+    def __init__(self, storage: int, spec: TensorMap) -> None:
+        self.spec, self.tensor, rank = spec, spec.tensor, len(spec.shape)
         self.address: int | None = None
-        self._start = c_void_p()
+        self._storage, self._start = (c_uint64 * 2).from_address(storage), c_void_p()
+        self._shape, self._strides = (c_uint64 * rank)(), (c_uint64 * rank)()
         self._replace_address = _driver().cuTensorMapReplaceAddress
-
-    def point_at(self, address: int) -> None:
-        self._start.value = address + self.spec.offset
-        status = self._encode() if self.address is None else self._replace_address(self.storage, self._start)
-        if status:
-            self.address = None
-            _check(status, f"encode {self.spec} at address {address:#x}")
-        self.address = address
-
-    def _encode(self) -> int:
-        spec, rank = self.spec, len(self.spec.shape)
-        status = _driver().cuTensorMapEncodeTiled(
-            self.storage,
+        self._encode_tiled = functools.partial(
+            _driver().cuTensorMapEncodeTiled,
+            self._storage,
             TENSOR_MAP_DATA_TYPE[spec.element_bytes],
             rank,
             self._start,
-            (c_uint64 * rank)(*spec.shape),
-            (c_uint64 * rank)(*spec.strides),
+            self._shape,
+            self._strides,
             (c_uint * rank)(*spec.box),
             (c_uint * rank)(*[1] * rank),
             TENSOR_MAP_INTERLEAVE_NONE,
@@ -127,11 +125,26 @@ class _EncodedMap:
             TENSOR_MAP_L2_PROMOTION_L2_256B,
             TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
+        self._faulty_driver = _driver_version() <= 13010
+
+    def point_at(self, address: int) -> None:
+        self._start.value = address + self.spec.offset
+        status = self._encode() if self.address is None else self._replace_address(self._storage, self._start)
+        if status:
+            self.address = None
+            _check(status, f"encode {self.spec} at address {address:#x}")
+        self.address = address
+
+    def _encode(self) -> int:
+        spec = self.spec
+        self._shape[:], self._strides[:-1] = spec.shape, spec.strides
+        status = self._encode_tiled()
         # Drivers up to 13.1 may set bit 85, which makes Blackwell fault on a tensor of under 128 KiB.
         # CUTLASS and Triton clear it likewise; Hopper ignores it.
-        last_byte = sum((size - 1) * step for size, step in zip(spec.shape, (spec.element_bytes, *spec.strides)))
-        if last_byte + 1 < 128 << 10 and _driver_version() <= 13010:
-            ctypes.cast(self.storage, ctypes.POINTER(c_uint64))[1] &= ~(1 << 85 - 64)
+        if self._faulty_driver and self._storage[1] & 1 << 85 - 64:
+            steps = (spec.element_bytes, *spec.strides)
+            if sum(map(operator.mul, spec.shape, steps)) - sum(steps) + 1 < 128 << 10:
+                self._storage[1] ^= 1 << 85 - 64
         return status
 
 

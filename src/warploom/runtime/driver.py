@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Sequence
 
 import torch
 
@@ -27,21 +26,14 @@ def device_target(index: int) -> Target:
     return dataclasses.replace(target, sms=gpu.multi_processor_count)
 
 
-def bind(binary: Binary, name: str, launch: Launch, device: int) -> Callable[[Sequence[int]], None]:
-    """Loads the kernel `name` and packs its launch.
+class Launcher(threading.local):
+    """Loads the kernel `name`, and makes room for the arguments of launches like `first`.
 
-    The result takes the address of each of the call's tensors, and launches on the stream that is current on `device`
-    at that moment. Any thread may call it, whichever device is current. Both steps are safe during a graph capture.
+    `run(launch, addresses)` launches on the stream that is current on `device` at that moment, and is quickest when
+    given the same `Launch` as before. Any thread may call it, whichever device is current: each packs a copy of its
+    own at first use, so a launch takes no lock. Both steps are safe during a graph capture.
     """
-    if 0 in launch.grid:
-        return lambda addresses: None
-    packed = _PerThread(binary, name, launch, device)
-    return lambda addresses: packed.run(addresses)
 
-
-class _PerThread(threading.local):
-    """Each thread packs a copy of its own at first use, so a launch takes no lock."""
-
-    def __init__(self, binary: Binary, name: str, launch: Launch, device: int) -> None:
+    def __init__(self, binary: Binary, name: str, first: Launch, device: int) -> None:
         pack = hip.pack if torch.version.hip else cuda.pack
-        self.run = pack(binary.image, name, launch, device)
+        self.run = pack(binary.image, name, first, device)

@@ -8,7 +8,7 @@ import functools
 import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from ctypes import byref, c_int, c_uint, c_void_p
+from ctypes import byref, c_int, c_void_p
 from pathlib import Path
 
 import torch
@@ -22,25 +22,25 @@ STREAM_CAPTURE_MODE_RELAXED = 2
 _loading = threading.Lock()
 
 
-def pack(image: bytes, name: str, launch: Launch, device: int) -> Callable[[Sequence[int]], None]:
+def pack(image: bytes, name: str, first: Launch, device: int) -> Callable[[Launch, Sequence[int]], None]:
     """A function that launches the kernel on the tensors at some addresses, for one thread to use."""
     with _loading:
         function = _load(image, name, device)
     runtime, current_stream = _runtime(), torch._C._cuda_getCurrentRawStream
-    parameters, stream, current = Parameters(launch.arguments), c_void_p(), c_int()
-    sizes = map(c_uint, (*launch.grid, launch.threads, 1, 1, launch.shared_bytes))
-    launch_kernel = functools.partial(runtime.hipModuleLaunchKernel, function, *sizes, stream, parameters.array, None)
+    parameters, stream, current = Parameters(first), c_void_p(), c_int()
+    rest = (first.threads, 1, 1, first.shared_bytes, stream, parameters.array, None)
 
-    def run(addresses: Sequence[int]) -> None:
-        for pointer, tensor in parameters.pointers:
-            pointer.value = addresses[tensor]
+    def run(launch: Launch, addresses: Sequence[int]) -> None:
+        if 0 in launch.grid:
+            return
+        parameters.scalars.raw, parameters.pointers[:] = launch.scalars, addresses
         stream.value = current_stream(device)
         runtime.hipGetDevice(byref(current))
         if current.value == device:
-            status = launch_kernel()
+            status = runtime.hipModuleLaunchKernel(function, *launch.grid, *rest)
         else:
             with _on(device):
-                status = launch_kernel()
+                status = runtime.hipModuleLaunchKernel(function, *launch.grid, *rest)
         if status:
             _check(status, f"launch {name} on cuda:{device} as {launch}")
 

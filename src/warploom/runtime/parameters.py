@@ -3,31 +3,25 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
 
-from warploom.ir.launch import Pointer, TensorMap
+from warploom.ir.launch import SLOT, Launch
 
 _TENSOR_MAP_BYTES = 128  # and its alignment
 
 
 class Parameters:
-    """Scalars are packed once. The driver copies every value during a launch, so the next may overwrite them."""
+    """Room for one kernel's arguments. The driver copies them all during a launch, so the next may overwrite them."""
 
-    def __init__(self, arguments: Sequence[bytes | Pointer | TensorMap]) -> None:
-        self.pointers: list[tuple[ctypes.c_void_p, int]] = []  # a value to fill in, and its tensor
-        self.tensor_maps: list[tuple[ctypes.c_void_p, TensorMap]] = []  # where to encode, and what
-        self._values: list[object] = []  # owns the memory that `array` points at
-        self.array = (ctypes.c_void_p * len(arguments))(*map(self._place, arguments))
-
-    def _place(self, argument: bytes | Pointer | TensorMap) -> int:
-        if isinstance(argument, Pointer):
-            pointer = ctypes.c_void_p()
-            self.pointers.append((pointer, argument.tensor))
-            return ctypes.addressof(pointer)
-        value = ctypes.create_string_buffer(argument if isinstance(argument, bytes) else bytes(2 * _TENSOR_MAP_BYTES))
-        self._values.append(value)
-        address = ctypes.addressof(value)
-        if isinstance(argument, TensorMap):
-            address += -address % _TENSOR_MAP_BYTES
-            self.tensor_maps.append((ctypes.c_void_p(address), argument))
-        return address
+    def __init__(self, launch: Launch) -> None:
+        self.scalars = ctypes.create_string_buffer(len(launch.scalars))
+        self.pointers = (ctypes.c_uint64 * launch.pointers)()
+        self._maps = ctypes.create_string_buffer(_TENSOR_MAP_BYTES * (len(launch.maps) + 1))
+        first = ctypes.addressof(self._maps) + -ctypes.addressof(self._maps) % _TENSOR_MAP_BYTES
+        self.maps = [first + _TENSOR_MAP_BYTES * at for at in range(len(launch.maps))]  # where to encode each
+        slots = (
+            ctypes.addressof(part) + offset
+            for part in (self.scalars, self.pointers)
+            for offset in range(0, ctypes.sizeof(part), SLOT)
+        )
+        places = [*slots, *self.maps]
+        self.array = (ctypes.c_void_p * len(places))(*places)

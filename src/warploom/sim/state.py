@@ -12,7 +12,7 @@ import numpy as np
 
 from warploom.errors import RaceError
 from warploom.ir.kernel import Kernel
-from warploom.ir.launch import Launch, TensorMap
+from warploom.ir.launch import SLOT, Launch
 from warploom.ir.memory import BarrierMemory
 from warploom.sim.barriers import MBarrier, Queue, Rendezvous
 from warploom.sim.memory import VERBS, Atlas, History, Memory
@@ -44,13 +44,11 @@ class Write:
 class Grid:
     def __init__(self, kernel: Kernel, launch: Launch, buffers: Sequence[Buffer], poison: int) -> None:
         self.kernel, self.launch, self.poison = kernel, launch, poison
-        arguments: Any = launch.arguments
         self.scalars = {
-            var: np.frombuffer(data, var.dtype.numpy)[0] for var, data in zip(kernel.scalars, arguments, strict=False)
+            var: np.frombuffer(launch.scalars, var.dtype.numpy, 1, SLOT * at)[0]
+            for at, var in enumerate(kernel.scalars)
         }
-        self.maps = dict(
-            zip(kernel.maps, (argument for argument in arguments if isinstance(argument, TensorMap)), strict=True)
-        )
+        self.maps = dict(zip(kernel.maps, launch.maps, strict=True))
         self.blocks, self.finished_blocks = math.prod(launch.grid), 0
         self.program = program_of(kernel)
         self.semaphores: dict[int, Clock] = {}
