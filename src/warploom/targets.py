@@ -17,6 +17,8 @@ class Target:
     sms: int  # multiprocessors of the usual card; a real or simulated device may have another count
     features: frozenset[str]
     chiplets: int = 1  # each has an L2 of its own
+    warps_per_sm: int = 64  # the most that a multiprocessor holds at once
+    blocks_per_sm: int = 32
 
     def has(self, feature: str) -> bool:
         return feature in self.features
@@ -34,14 +36,14 @@ TARGETS = {
     target.name: target
     for target in (
         Target("sm_80", "nvidia", 32, 163 << 10, 108, _AMPERE),
-        Target("sm_86", "nvidia", 32, 99 << 10, 84, _AMPERE),
-        Target("sm_89", "nvidia", 32, 99 << 10, 128, _ADA),
+        Target("sm_86", "nvidia", 32, 99 << 10, 84, _AMPERE, warps_per_sm=48, blocks_per_sm=16),
+        Target("sm_89", "nvidia", 32, 99 << 10, 128, _ADA, warps_per_sm=48, blocks_per_sm=24),
         Target("sm_90a", "nvidia", 32, 227 << 10, 132, _BULK | {"wgmma", "setmaxnreg", "multicast"}),
         Target("sm_100a", "nvidia", 32, 227 << 10, 148, _BULK | {"tcgen05", "setmaxnreg", "multicast"}),
-        Target("sm_120", "nvidia", 32, 99 << 10, 170, _BULK),
-        Target("gfx90a", "amd", 64, 64 << 10, 104, _CDNA),
-        Target("gfx942", "amd", 64, 64 << 10, 304, _CDNA | {"fp8_fnuz"}, 8),
-        Target("gfx950", "amd", 64, 160 << 10, 256, _CDNA | {"fp8"}, 8),
+        Target("sm_120", "nvidia", 32, 99 << 10, 170, _BULK, warps_per_sm=48, blocks_per_sm=24),
+        Target("gfx90a", "amd", 64, 64 << 10, 104, _CDNA, warps_per_sm=32),
+        Target("gfx942", "amd", 64, 64 << 10, 304, _CDNA | {"fp8_fnuz"}, 8, warps_per_sm=32),
+        Target("gfx950", "amd", 64, 160 << 10, 256, _CDNA | {"fp8"}, 8, warps_per_sm=32),
     )
 }
 MAIN_TARGETS = ("sm_80", "sm_90a", "sm_100a", "gfx942")

@@ -107,6 +107,13 @@ def test_timeline_keeps_the_order_of_a_pipeline():
     assert len(timeline.stages()) == 4
 
 
+def test_consumers_and_rings_get_rows_of_their_own(tmp_path):
+    page = explain(Path(__file__).with_name("staged.py"), tmp_path)
+    rows = [attributes["title"] for tag, attributes in page.tags if tag == "span" and "title" in attributes]
+    assert rows[:3] == ["warps 0-3", "warps 4-7", "warp 8"] and len(set(rows[3:])) == 4
+    assert page.figure("Occupancy") == "18%" and "1 block an SM, limited by registers" in page.text
+
+
 def test_pictures_show_the_documented_fragment_and_swizzle():
     fragment = {(patch.row, patch.column): patch.label for patch in pictures.by_thread(ACCUMULATOR_16X8)}
     assert (fragment[0, 2], fragment[1, 0], fragment[8, 6]) == ("1:0-1", "4:0-1", "3:2-3")

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from warploom.cli.scripts import UserScript, call_site, settings, watching
+from warploom.cli.scripts import UserScript, call_site, nothing_launched, settings, watching
 from warploom.errors import CompileError, Error, SimulationError
 from warploom.runtime.built import BuiltKernel
 from warploom.runtime.call import Call
@@ -39,7 +39,7 @@ class Check:
             except Error as error:
                 self._line("FAILED", target, f"{script.path}\n\n{error}\n")
             if self.tally.total() == before:
-                raise script.nothing_launched()
+                raise nothing_launched(script.path)
         self.say(", ".join(f"{count} {verdict.lower()}" for verdict, count in self.tally.items()))
         return not self.tally["FAILED"]
 

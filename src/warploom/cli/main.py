@@ -11,7 +11,7 @@ import typer
 from rich.console import Console
 from typer.core import TyperGroup
 
-from warploom.cli import bench, check, explain, export, gemm, results
+from warploom.cli import bench, check, explain, export, gemm, profile, results
 from warploom.cli.scripts import UserScript
 from warploom.cli.shapes import SHAPES
 from warploom.errors import ArgumentError, Error
@@ -147,6 +147,28 @@ def export_command(
 ) -> None:
     """Write each kernel that a script calls as C++ source, with a C header and a launcher."""
     export.run(UserScript(file, arguments or (), sms), target, only, dry, prefix, folder, typer.echo)
+
+
+@app.command("profile")
+def profile_command(
+    subject: Annotated[
+        str,
+        typer.Argument(metavar="FILE|SUITE", help=f"A script that calls kernels, or one of {', '.join(SHAPES)}."),
+    ],
+    arguments: Annotated[
+        list[str] | None, typer.Argument(help="The script's own arguments, after `--`; or the product's M N K.")
+    ] = None,
+    folder: Folder = Path(),
+    only: Only = None,
+    blocks: Annotated[int, typer.Option(min=1, help="How many blocks to watch, spread over the grid.")] = 8,
+    events: Annotated[int, typer.Option(min=1, help="How many regions and waits to keep for each warp.")] = 4096,
+) -> None:
+    """Time each region and wait of a kernel on the GPU: a summary by warp role, and a trace for Perfetto."""
+    profiler = profile.Profiler(only, blocks, events, folder, typer.echo)
+    if subject in SHAPES:
+        profiler.product(subject, arguments or ())
+    else:
+        profiler.script(UserScript(Path(subject), arguments or ()))
 
 
 @cache_app.callback(invoke_without_command=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import runpy
 import sys
 import traceback
@@ -37,7 +38,7 @@ class UserScript:
     sms: int | None = None
 
     def run(self, target: str | None, on_call: Callable[[Call], None]) -> None:
-        """As `python` would run it, but in this process, and with the tensors that it means for a GPU on the CPU."""
+        """With the tensors that it means for a GPU on the CPU."""
 
         def intercept(call: Call) -> None:
             for name, tensor in call.arguments.tensors.items():
@@ -49,11 +50,17 @@ class UserScript:
 
         with (
             modes.simulate(target, sms=self.sms),
-            modes.setting(modes.INTERCEPTOR, intercept),
-            patch.object(sys, "argv", [str(self.path), *self.arguments]),
-            patch.object(sys, "path", [str(self.path.resolve().parent), *sys.path]),
             patch.object(torch.cuda, "synchronize", lambda device=None: None),
             _CpuForGpu(),
+        ):
+            self.run_as_it_is(intercept)
+
+    def run_as_it_is(self, on_call: Callable[[Call], None]) -> None:
+        """As `python` would run it, but in this process."""
+        with (
+            modes.setting(modes.INTERCEPTOR, on_call),
+            patch.object(sys, "argv", [str(self.path), *self.arguments]),
+            patch.object(sys, "path", [str(self.path.resolve().parent), *sys.path]),
         ):
             try:
                 runpy.run_path(str(self.path), run_name="__main__")
@@ -65,8 +72,9 @@ class UserScript:
             except Exception as error:
                 raise ScriptError(f"{self.path} failed:\n{_users_traceback(error)}") from error
 
-    def nothing_launched(self) -> Error:
-        return ArgumentError(f"{self.path} calls no kernel: it must call each one, on small tensors, when it is run")
+
+def nothing_launched(caller: Path | str) -> Error:
+    return ArgumentError(f"{caller} calls no kernel: it must call each one, on small tensors, when it is run")
 
 
 class _CpuForGpu(TorchFunctionMode):
@@ -119,6 +127,30 @@ def watching(title: str, also: Observer | None = None) -> Iterator[Observer]:
         yield observe
 
 
+class Kernels:
+    """Names each different kernel that a script calls, or those of one class."""
+
+    def __init__(self, only: str | None) -> None:
+        self.only = only
+        self.names: dict[str, str] = {}  # by source
+        self.classes: dict[str, None] = {}
+
+    def new_name(self, call: Call, built: BuiltKernel) -> str | None:
+        """A name that no other has, at a wanted kernel's first call."""
+        self.classes[call.name] = None
+        if self.only not in (None, call.name) or built.source in self.names:
+            return None
+        base, taken = identifier(call.name), {name.lower() for name in self.names.values()}
+        numbered = (f"{base}_{number}" if number > 1 else base for number in itertools.count(1))
+        return self.names.setdefault(built.source, next(name for name in numbered if name.lower() not in taken))
+
+    def require_some(self, caller: Path | str) -> None:
+        if not self.classes:
+            raise nothing_launched(caller)
+        if not self.names:
+            raise ArgumentError(f"{caller} calls no kernel named {self.only!r}, only {', '.join(self.classes)}")
+
+
 def each_kernel(
     script: UserScript, target: str | None, only: str | None, dry: bool, visit: Callable[[Call, BuiltKernel, str], None]
 ) -> None:
@@ -127,17 +159,12 @@ def each_kernel(
     The visitor sees the first call, which it must simulate unless the run is `dry`. Then nothing is computed, so the
     script may well end at an assertion of its own.
     """
-    names: dict[str, str] = {}  # by source
-    classes: dict[str, None] = {}
+    kernels = Kernels(only)
 
     def on_call(call: Call) -> None:
-        built, base = call.lower(), identifier(call.name)
-        classes[call.name] = None
-        if only in (None, call.name) and built.source not in names:
-            numbered = (f"{base}_{number}" if number > 1 else base for number in range(1, len(names) + 2))
-            taken = {name.lower() for name in names.values()}
-            names[built.source] = next(name for name in numbered if name.lower() not in taken)
-            visit(call, built, names[built.source])
+        built = call.lower()
+        if name := kernels.new_name(call, built):
+            visit(call, built, name)
         elif not dry:
             with watching(call.name) as observer:
                 call.simulate(built, observer)
@@ -145,10 +172,7 @@ def each_kernel(
     try:
         script.run(target, on_call)
     except ScriptError as error:
-        if not (dry and names and isinstance(error.__cause__, AssertionError)):
+        if not (dry and kernels.names and isinstance(error.__cause__, AssertionError)):
             raise
         print(f"{script.path} stopped at an assertion, since its kernels did not run.", file=sys.stderr)
-    if not classes:
-        raise script.nothing_launched()
-    if not names:
-        raise ArgumentError(f"{script.path} calls no kernel named {only!r}, only {', '.join(classes)}")
+    kernels.require_some(script.path)

@@ -24,11 +24,12 @@ _FLAGS = (
 
 def build(source: str, target: Target) -> Binary:
     clang, linker = _tools(os.environ.get("WARPLOOM_CLANG"))
+    flags = _FLAGS + ("-gline-tables-only",) * ("\n#line " in source)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "kernel.hip").write_text(source, encoding="utf-8")
         for step in (  # in one step, clang would look for a linker that the wheel has only as a subcommand
-            (*clang, *_FLAGS, f"--offload-arch={target.name}", "-S", "kernel.hip", "-o", "kernel.s"),
+            (*clang, *flags, f"--offload-arch={target.name}", "-S", "kernel.hip", "-o", "kernel.s"),
             (*clang, "--target=amdgcn-amd-amdhsa", f"-mcpu={target.name}", "-c", "kernel.s", "-o", "kernel.o"),
             (*linker, "-shared", "--no-undefined", "kernel.o", "-o", "kernel.hsaco"),
         ):

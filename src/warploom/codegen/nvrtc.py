@@ -15,7 +15,7 @@ from warploom.targets import Target
 
 def build(source: str, target: Target) -> Binary:
     nvrtc = _library()
-    options = [option.encode() for option in _options(target)]
+    options = [option.encode() for option in _options(target) + ["--generate-line-info"] * ("\n#line " in source)]
     program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)  # releases the GIL

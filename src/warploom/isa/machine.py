@@ -139,6 +139,7 @@ class Machine(Protocol):
     lanes: int
     index: int  # within its block
     rank: int  # of its block within the cluster
+    time: int  # grows whenever it synchronises
     active: np.ndarray  # by lane
     in_flight: dict[Registers, tuple[Stamp, Statement]]  # held by unfinished products
     unfenced: dict[Registers, Statement]  # touched since the last wgmma fence, and by what

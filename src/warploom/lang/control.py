@@ -63,6 +63,10 @@ class ThreadGroup:
     def __exit__(self, *details: object) -> None: ...
 
 
+class Region(ThreadGroup):
+    """All the threads that were running: the body only gets a name, and is no block of its own."""
+
+
 class Dim3(NamedTuple):
     x: Any
     y: Any

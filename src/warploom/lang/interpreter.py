@@ -17,7 +17,7 @@ from warploom.ir.core import Block
 from warploom.ir.expr import Const, Expr, Var, apply, cast
 from warploom.lang import mistakes
 from warploom.lang.bindings import Cell, Frame, ScalarCell, TileCell, detached, named, scalar
-from warploom.lang.control import Attributes, Range, ThreadGroup
+from warploom.lang.control import Attributes, Range, Region, ThreadGroup
 from warploom.lang.evaluator import OPERATORS, Call, Evaluator
 from warploom.lang.source import assigned_names, rewrapped
 from warploom.lang.values import RegisterTensor, Scalar, Value, coerce, index_expr, to_expr
@@ -311,12 +311,15 @@ class Interpreter(Evaluator):
         return core.For([], index, start, stop, step, items.unroll)
 
     def thread_groups(self, node: ast.With) -> None:
-        self.frame.carry(assigned_names(node.body))
         with ExitStack() as stack:
             for item in node.items:
                 group = self.value(item.context_expr)
                 if not isinstance(group, ThreadGroup):
-                    raise CompileError(f"in a kernel `with` takes a thread group, not {group!r}")
+                    raise CompileError(f"in a kernel `with` takes a thread group or a region, not {group!r}")
+                if isinstance(group, Region):
+                    stack.enter_context(group.enter())
+                    continue
+                self.frame.carry(assigned_names(node.body))
                 entered = stack.enter_context(group.enter())
                 stack.enter_context(self.scope(self.builder.block, "group"))
                 if item.optional_vars is not None:

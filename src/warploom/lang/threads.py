@@ -2,20 +2,34 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from warploom import dtypes as t
 from warploom.errors import CompileError
 from warploom.ir import tiles
 from warploom.isa import sync
+from warploom.isa.clock import RegionMark
 from warploom.isa.machine import Address
 from warploom.isa.wgmma import WARPGROUP
 from warploom.lang.context import builder, constant_int, emit, expect
-from warploom.lang.control import ThreadGroup
+from warploom.lang.control import Region, ThreadGroup
 from warploom.lang.values import index_expr
 from warploom.lang.views import Pointer
 
 REGISTER_FILE = 1 << 16
+
+
+@contextmanager
+def _marked(name: str) -> Iterator[None]:
+    b = builder()
+    marks = b.block if b.target.has("regions") else []
+    marks.append(RegionMark(name, span=b.span))
+    try:
+        yield
+    finally:  # a `return` or `break` that is settled while compiling leaves by an exception
+        marks.append(RegionMark(None, span=b.span))
 
 
 class Threads:
@@ -54,6 +68,11 @@ class Threads:
         """Every `num_warps` warps run the body as a group of their own: `with self.split_warps(4) as which:`."""
         size = constant_int(num_warps, "`num_warps`", 1) * builder().target.warp_size
         return ThreadGroup(lambda: builder().split_group(size))
+
+    def region(self, name: str) -> Region:
+        """Names the body of a `with` statement for `warploom profile`. Anywhere else it changes nothing."""
+        expect(name, str, "name")
+        return Region(lambda: _marked(name))
 
     def sync(self) -> None:
         """A barrier for the current group. It waits for no asynchronous copy or product."""

@@ -14,6 +14,7 @@ from rich.markup import escape
 from rich.progress import track
 
 from warploom.codegen.binary import Binary
+from warploom.codegen.lines import located_source
 from warploom.codegen.printer import Source, print_kernel
 from warploom.errors import CompileError
 from warploom.ir.kernel import Kernel
@@ -47,7 +48,8 @@ class BuiltKernel:
 
     def build(self) -> Binary:
         if self._built is None:
-            built = build_cached(self.name, self.source, self.target)
+            source = located_source(self.kernel) if os.environ.get("WARPLOOM_LINE_INFO") == "1" else self.source
+            built = build_cached(self.name, source, self.target)
             if self.strict and (built.spill_bytes or built.notices):
                 faults = [f"it spills {built.spill_bytes} bytes"] * bool(built.spill_bytes) + list(built.notices)
                 # Not an error: another release of the vendor's compiler must not stop a correct kernel from running.

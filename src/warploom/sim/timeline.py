@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple
 
+from warploom.compiler.roles import distinct_names, warp_roles
 from warploom.errors import Span
 from warploom.ir.memory import SharedMemory
 from warploom.isa import buffer, cp_async, mbarrier, memory, mma, sync, tcgen05, tma, wgmma
@@ -113,11 +114,12 @@ class Timeline:
                         yield Stage(tiles, (offset - tiles.start) // layout.strides[0] % layout.shape[0])
 
     def roles(self) -> dict[str, list[Step]]:
-        """The steps of each set of warps that do the same."""
+        """The steps of each set of warps that have one role and do the same."""
         alike: dict[Any, list[Actor]] = defaultdict(list)
         for warp in sorted(self.steps, key=lambda warp: warp.index):
             if any(step.kind != "sync" for step in self.steps[warp]):
-                alike[tuple((step.kind, step.span) for step in self.steps[warp])].append(warp)
+                role = next(role[0] for role in warp_roles(warp.grid.kernel) if warp.index in role)
+                alike[role, *((step.kind, step.span) for step in self.steps[warp])].append(warp)
         return {number_warps([warp.index for warp in warps]): self.steps[warps[0]] for warps in alike.values()}
 
     def stages(self) -> dict[str, list[Step]]:
@@ -133,8 +135,9 @@ class Timeline:
         alike: dict[Any, list[SharedMemory]] = defaultdict(list)
         for tiles in sorted(cycled, key=lambda tiles: tiles.start):
             alike[tuple(id(step) for _, steps in sorted(uses[tiles].items()) for step in steps)].append(tiles)
+        names = distinct_names(sorted(cycled, key=lambda tiles: tiles.start))
         return {
-            f"{', '.join(dict.fromkeys(tiles.name or 'tiles' for tiles in group))} [{number}]": _with_lives(steps)
+            f"{', '.join(names[tiles] for tiles in group)} [{number}]": _with_lives(steps)
             for group in alike.values()
             for number, steps in sorted(uses[group[0]].items())
         }

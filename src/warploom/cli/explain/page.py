@@ -14,6 +14,7 @@ from warploom.cli.scripts import settings
 from warploom.codegen.binary import Binary
 from warploom.compiler.banks import bank_conflicts
 from warploom.compiler.launch import plan_launch
+from warploom.compiler.occupancy import occupancy
 from warploom.errors import SimulationError, Span, ToolchainError
 from warploom.ir.kernel import Kernel
 from warploom.ir.memory import BarrierMemory
@@ -51,6 +52,7 @@ def render(call: Call, built: BuiltKernel, timeline: Timeline | None, fault: Sim
         fixed=settings({**call.choices(built), **call.constants}),
         launch=plan_launch(kernel, call.arguments.scalars)[0],
         binary=binary,
+        occupancy=binary and occupancy(kernel, binary.registers),
         notices=notices,
         fault=fault,
         timeline=timeline,

@@ -1,0 +1,164 @@
+"""Makes a copy of a compiled kernel that reads the clock around each of its regions and waits.
+
+The first lane of each watched warp fills a log of its own in global memory, with entries of two words:
+
+    0: wall time and cycle at entry     1: the same at exit     2: how many marks it met, kept or not
+    then for each mark: a tag and the cycle. A tag is `END`, or a site's number with a barrier's index above it.
+"""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import replace
+from typing import NamedTuple
+
+from warploom.compiler.roles import distinct_names
+from warploom.dtypes import int32, int64, uint32
+from warploom.errors import Span
+from warploom.ir import core
+from warploom.ir import operators as op
+from warploom.ir.builder import Builder
+from warploom.ir.core import Block, Statement
+from warploom.ir.expr import TRUE, Expr, Registers, Var, apply, as_expr, cast
+from warploom.ir.kernel import Kernel
+from warploom.ir.memory import BarrierMemory
+from warploom.isa import cp_async, mbarrier, sync, tma, wgmma
+from warploom.isa.clock import ReadClock, RegionMark
+from warploom.isa.machine import Address
+from warploom.isa.memory import Store
+from warploom.targets import Target
+
+ENTRY, EXIT, COUNT, HEADER = range(4)
+ENTRY_BYTES = 8
+END, SITE_BITS = 0, 16
+
+WAITS = {
+    sync.SyncWarps: "other warps",
+    sync.ClusterWait: "the cluster",
+    sync.Acquire: "a semaphore",
+    cp_async.CopyWait: "copy_async",
+    tma.TmaWait: "TMA stores",
+    wgmma.WgmmaWait: "products",
+}
+
+
+class Site(NamedTuple):
+    """A stretch of the kernel that is timed."""
+
+    kind: str  # "region" or "wait"
+    name: str
+    span: Span | None
+
+
+def with_regions(target: Target) -> Target:
+    """Only for such a target does `self.region` leave marks, so no other kernel can be changed by them."""
+    return replace(target, features=target.features | {"regions"})
+
+
+def add_timers(kernel: Kernel, grid: tuple[int, int, int], every: int, marks: int) -> tuple[Kernel, dict[int, Site]]:
+    """The copy, and its sites by number. It watches one block in `every`.
+
+    It takes one more tensor than the kernel: the logs, as `[watched blocks, warps, HEADER + marks, 2]`.
+    """
+    timed = copy.copy(kernel)
+    timed.body, timed.dependent = [], False  # a launch that overlaps another would be charged for its time
+    timers = _Timers(timed, grid, every, marks)
+    tensors = len(kernel.pointers) - len(kernel.scratch)
+    timed.pointers = [*kernel.pointers[:tensors], timers.logs, *kernel.pointers[tensors:]]
+    timers.copy([*kernel.body, core.Return()], 0)
+    return timed, {number: site for site, number in timers.sites.items()}
+
+
+class _Timers(Builder):
+    def __init__(self, kernel: Kernel, grid: tuple[int, int, int], every: int, marks: int) -> None:
+        super().__init__(kernel)
+        self.sites: dict[Site, int] = {}
+        self.barriers = distinct_names(
+            [memory for memory in kernel.shared_memories if isinstance(memory, BarrierMemory)]
+        )
+        self.logs, self.count, self.marks = Var("logs", int64, divisor=16), Var("marks", int32), marks
+
+        x, y, z = kernel.block
+        block = x + (y + z * grid[1]) * grid[0]
+        self.writes = self.let("writes_log", kernel.lane.equals(0) & (block % every).equals(0))
+        number = cast(block // every * kernel.warps + kernel.warp, int64)
+        self.start = self.let("log", number * ((HEADER + marks) * ENTRY_BYTES))
+        self.emit(core.Let(self.count, apply(op.SELECT, self.writes, 0, as_expr(marks))))  # the others' logs are full
+        self.write(as_expr(ENTRY), None, self.writes)
+
+    def write(self, position: Expr, first: Expr | None, when: Expr) -> None:
+        """An entry of `first`, or else of the wall time, and the cycle."""
+        entry = Registers("entry", uint32, 2)
+        self.emit(core.Declare(entry))
+        self.emit(ReadClock(entry[0], wall=True) if first is None else core.Map(entry[0], cast(first, uint32), 1))
+        self.emit(ReadClock(entry[1]))
+        address = Address(self.start + cast(position, int64) * ENTRY_BYTES, self.logs)
+        self.emit(Store(core.Run(entry, as_expr(0), 2), address, when))
+
+    def mark(self, tag: Expr) -> None:
+        self.write(self.count + HEADER, tag, self.count < self.marks)
+        self.emit(core.Assign(self.count, self.count + 1))
+
+    def begin(self, kind: str, name: str, index: Expr | int = 0) -> None:
+        number = self.sites.setdefault(Site(kind, name, self.span), len(self.sites) + 1)
+        self.mark(cast(as_expr(index), int32) * (1 << SITE_BITS) + number)
+
+    def end(self, regions: int = 1) -> None:
+        for _ in range(regions):
+            self.mark(as_expr(END))
+
+    def copy(self, block: Block, regions: int) -> None:
+        """`regions` have been opened since the innermost loop began."""
+        for statement in _regions_within_roles(block):
+            self.span = statement.span
+            match statement:
+                case RegionMark(None):
+                    regions -= 1
+                    self.end()
+                case RegionMark(str(name)):
+                    regions += 1
+                    self.begin("region", name)
+                case core.Break() | core.Continue():
+                    self.end(regions)
+                    self.emit(statement)
+                case core.Return():  # what is still open ends at the exit
+                    self.write(as_expr(EXIT), None, self.writes)
+                    self.write(as_expr(COUNT), self.count, self.writes)
+                    self.emit(statement)
+                case core.If(condition, then, otherwise):
+                    self.emit(
+                        core.If(
+                            condition, self.copied(then, regions), self.copied(otherwise, regions), span=statement.span
+                        )
+                    )
+                case core.Nested(body):
+                    inherited = regions if isinstance(statement, core.Scope) else 0
+                    self.emit(replace(statement, body=self.copied(body, inherited)))
+                case mbarrier.BarrierWait(barrier):
+                    self.wait(statement, self.barriers[barrier.memory], barrier.index)
+                case _ if type(statement) in WAITS:
+                    self.wait(statement, WAITS[type(statement)])
+                case _:
+                    self.block.append(statement)
+
+    def copied(self, block: Block, regions: int) -> Block:
+        with self.into([]) as copied:
+            self.copy(block, regions)
+        return copied
+
+    def wait(self, statement: Statement, name: str, index: Expr | int = 0) -> None:
+        self.begin("wait", name, index)
+        self.block.append(statement)
+        self.end()
+
+
+def _regions_within_roles(block: Block) -> Block:
+    """A region that holds just one group moves into it: ptxas honours register budgets only for adjacent roles."""
+    result: Block = []
+    for statement in block:
+        match *result[-2:], statement:
+            case RegionMark(str()) as begin, core.Scope(body) as role, RegionMark(None) if role.member != TRUE:
+                result[-2:] = [replace(role, body=[begin, *body, statement])]
+            case _:
+                result.append(statement)
+    return result
