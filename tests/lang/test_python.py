@@ -1,6 +1,11 @@
 """Ordinary Python around a kernel: short circuits, decorators, kinds of class, and files that change."""
 
+import abc
+import copy
+import dataclasses
+import functools
 import importlib.util
+import math
 
 import pytest
 import torch
@@ -46,6 +51,126 @@ def test_a_later_operand_stores_only_when_python_would(n, expected):
                 self.record(out, -1)
 
     assert run(Marks(), n, shape=6) == expected
+
+
+def passing_through(function):
+    @functools.wraps(function)
+    def wrapper(self, *args, **kwargs):
+        return function(self, *args, **kwargs)
+
+    return wrapper
+
+
+def stacked(function):
+    return passing_through(torch.inference_mode()(passing_through(function)))
+
+
+@pytest.mark.parametrize("decorator", [passing_through, torch.no_grad(), stacked], ids=["wraps", "no_grad", "stacked"])
+def test_call_may_be_decorated(decorator):
+    class Add(Probe):
+        @decorator
+        def __call__(self, x: ~int32, *, step: int32 = 1):
+            self.begin()
+            if step == 0:
+                return
+            self.write(x, self.read(x, 4) + step)
+
+    x = torch.full([4], 3, dtype=torch.int32)
+    Machine("sm_90a").run(Add(), x)
+    assert x.tolist() == [4] * 4
+
+
+class Traced:
+    def __init__(self, function):
+        functools.update_wrapper(self, function)
+
+    def __call__(self, *args):
+        return self.__wrapped__(*args)
+
+
+def forgetful(function):
+    def wrapper(self, *args):
+        return function(self, *args)
+
+    return wrapper
+
+
+def then_syncing(function):
+    @functools.wraps(function)
+    def wrapper(self, *args):
+        function(self, *args)
+        self.sync()
+
+    return wrapper
+
+
+@pytest.mark.parametrize(
+    ("decorator", "words"), [(Traced, "`Traced`"), (forgetful, "forgetful.*wraps"), (then_syncing, "goes on after")]
+)
+def test_a_decorator_that_cannot_work_says_why(decorator, words):
+    @decorator
+    def kernel(self, out: ~int32):
+        self.begin()
+        if self.blockIdx.x == self.read(out, 1).item():
+            return
+
+    with pytest.raises(wl.CompileError, match=words):
+        run(type("Kernel", (Probe,), {"__call__": kernel})())
+
+
+class Abstract(Probe, abc.ABC):
+    @abc.abstractmethod
+    def number(self): ...
+
+    def __call__(self, out: ~int32):
+        self.begin()
+        self.record(out, self.number())
+
+
+@pytest.mark.parametrize("options", [{}, {"frozen": True}, {"frozen": True, "slots": True}], ids=str)
+def test_a_script_may_be_abstract_and_a_dataclass(options):
+    @wl.autotune("factor", [2, 3])
+    @dataclasses.dataclass(**options)
+    class Product(Abstract):
+        base: int
+        factor: int
+
+        def number(self):
+            return self.base * self.factor
+
+    assert (run(Product(5)), run(Product(5, factor=7))) == ([10], [35])
+    with pytest.raises(TypeError, match="abstract"):
+        Abstract()
+
+
+def test_an_attribute_that_changes_is_compiled_again():
+    class Constant(Abstract):
+        def number(self):
+            return self.value
+
+    kernel = Constant()
+    kernel.value = 1
+    assert run(kernel) == [1]
+    twin = copy.copy(kernel)
+    kernel.value, twin.value = 2, 3
+    assert (run(kernel), run(twin)) == ([2], [3])
+
+
+def test_constants_that_compare_equal_are_different_kernels():
+    @wl.autotune("unused", [1, 1.0, True, 1])
+    class Sign(Probe):
+        def __init__(self, unused):
+            pass
+
+        def __call__(self, x: float, out: ~int32):
+            self.begin()
+            self.record(out, int(math.copysign(1, x)), x == 0)
+
+    kernel = Sign()
+    assert [run(kernel, x, shape=2) for x in (0.0, -0.0, 0)] == [[1, 1], [-1, 1], [1, 1]]
+    first, second = (kernel.compile(float("nan"), torch.zeros(2).int(), target="sm_80") for _ in range(2))
+    assert first is second
+    assert len(kernel._tuner.candidates) == 3
 
 
 def test_a_method_under_a_library_decorator_is_inlined():
@@ -110,6 +235,19 @@ def imported(path, text=SOURCE):
 @pytest.mark.parametrize("name", ["profile", "code", "trace"])
 def test_a_module_may_share_a_name_with_the_standard_library(tmp_path, name):
     assert run(imported(tmp_path / f"{name}.py").Fill(), shape=2) == [1, 10]
+
+
+@pytest.mark.parametrize("text", [SOURCE.replace(" 1", " 22"), f"# moved\n{SOURCE}", "def (", None])
+def test_a_kernel_is_the_code_that_was_imported(tmp_path, text):
+    path = tmp_path / "edited.py"
+    module = imported(path)
+    path.write_text(text) if text else path.unlink()
+    assert run(module.Fill(), shape=2) == [1, 10]
+
+
+def test_a_reloaded_module_has_its_own_code(tmp_path):
+    old, new = (imported(tmp_path / "edited.py", text) for text in (SOURCE, SOURCE.replace(" 1", " 22")))
+    assert (run(new.Fill(), shape=2), run(old.Fill(), shape=2)) == ([22, 220], [1, 10])
 
 
 def test_a_function_whose_text_is_lost_is_refused(tmp_path):

@@ -19,7 +19,7 @@ from warploom.lang import mistakes
 from warploom.lang.bindings import Cell, Frame, ScalarCell, TileCell, detached, named, scalar
 from warploom.lang.control import Attributes, Range, Region, ThreadGroup
 from warploom.lang.evaluator import OPERATORS, Call, Evaluator
-from warploom.lang.source import assigned_names, rewrapped
+from warploom.lang.source import assigned_names, require_definition, rewrapped
 from warploom.lang.values import RegisterTensor, Scalar, Value, coerce, index_expr, to_expr
 
 
@@ -41,6 +41,7 @@ def _copies(loop: core.For) -> int:
 class Interpreter(Evaluator):
     def run_kernel(self, function: Any, arguments: Sequence[Any]) -> None:
         """Runs a Script's `__call__`, inside its decorators, on a value for each parameter after `self`."""
+        require_definition(inspect.unwrap(function))
         body = self.inlinable(inspect.unwrap(function))
         assert body is not None
         ends: list[int] = []

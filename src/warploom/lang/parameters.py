@@ -40,6 +40,16 @@ class Record(NamedTuple):
     fields: dict[str, Any]
 
 
+class Exact(float):
+    """A constant as the key of a compiled kernel, under which -0.0 is not 0.0 and a NaN is itself."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, float) and self.hex() == other.hex()
+
+    def __hash__(self) -> int:
+        return hash(self.hex())
+
+
 class Form(NamedTuple):
     """What a kernel is compiled for, of a tensor parameter. Its sizes and its other strides are run-time scalars."""
 
@@ -72,6 +82,7 @@ def form_of(dtype: DataType, shape: Sequence[Any], strides: Sequence[Any], addre
 
 
 def heading(function: Any) -> Span:
+    function = inspect.unwrap(function)
     return Span(function.__code__.co_filename, require_definition(function).lineno)
 
 
@@ -79,9 +90,16 @@ def heading(function: Any) -> Span:
 def parameter_types(function: Any) -> dict[str, Any]:
     """For each parameter after `self`: `GlobalTensor`, a DataType, a PointerType, `Scalars`, `Maybe`, a `Record`, or
     the Python type of a constant."""
+    function = inspect.unwrap(function)
+    parameters = inspect.signature(function).parameters.values()
+    if any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters):
+        raise CompileError(
+            f"`{function.__qualname__}` must name each parameter. If it is a decorator's, use `functools.wraps`",
+            heading(function),
+        )
     try:
         annotations = inspect.get_annotations(function, eval_str=True)
-        names = list(inspect.signature(function).parameters)[1:]
+        names = [parameter.name for parameter in parameters][1:]
         return {name: _kind(name, annotations.get(name), function) for name in names}
     except (NameError, AttributeError) as error:
         raise CompileError(f"cannot read the annotations: {error}", heading(function)) from error

@@ -30,11 +30,7 @@ def trace(function: Any, instance: Any, known: Sequence[Any], target: Target) ->
     builder = Builder(kernel)
     token = TRACING.set(builder)
     try:
-        interpreter = Interpreter(builder, copy.copy(instance))
-        body = interpreter.inlinable(function)
-        assert body is not None
-        by_name = dict(zip(body.signature.parameters, [interpreter.script, *arguments], strict=True))
-        interpreter.inline(body, by_name, None)
+        Interpreter(builder, copy.copy(instance)).run_kernel(function, arguments)
     finally:
         TRACING.reset(token)
     if not kernel.grid or not kernel.warps:
@@ -57,7 +53,7 @@ def _declare(kernel: Kernel, name: str, kind: Any, fact: Any) -> Any:
         case DataType():
             kernel.scalars.append(Var(name, kind))
             return Scalar(kernel.scalars[-1])
-    return _tensor(kernel, name, fact) if kind is GlobalTensor else fact
+    return _tensor(kernel, name, fact) if kind is GlobalTensor else kind(fact)
 
 
 def _tensor(kernel: Kernel, name: str, form: Form) -> GlobalTensor:

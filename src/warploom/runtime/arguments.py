@@ -12,7 +12,7 @@ import torch
 from warploom import dtypes
 from warploom.dtypes import DataType, PointerType
 from warploom.errors import ArgumentError, ArgumentTypeError
-from warploom.lang.parameters import MAX_SIZE, Maybe, Record, Scalars, form_of
+from warploom.lang.parameters import MAX_SIZE, Exact, Maybe, Record, Scalars, form_of
 from warploom.lang.views import GlobalTensor
 from warploom.runtime.driver import device_target
 from warploom.runtime.modes import SIMULATION
@@ -67,7 +67,7 @@ def sort_arguments(types: Mapping[str, Any], values: tuple[Any, ...]) -> Argumen
                     raise ArgumentTypeError(f"`{name}` must be a tuple, not {type(value).__name__} ({value!r})")
                 scalars.extend(_plain(f"{name}[{at}]", dtype, item) for at, item in enumerate(value))
                 return len(value)
-        return _plain(name, kind, value)
+        return Exact(_plain(name, kind, value)) if kind is float else _plain(name, kind, value)
 
     known = tuple([take(name, kind, value) for (name, kind), value in zip(types.items(), values, strict=True)])
     return Arguments(known, tuple(scalars), tensors)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import itertools
-import linecache
+from abc import ABCMeta
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, ClassVar, TypeVar
@@ -23,7 +23,7 @@ from warploom.targets import Target, find_target
 S = TypeVar("S", bound="type[Script]")
 
 
-class _ScriptType(type):
+class _ScriptType(ABCMeta):
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         """`__init__` runs once for each candidate, with the tuned parameters filled in."""
         kind: Any = cls
@@ -42,7 +42,7 @@ class _ScriptType(type):
         else:
             script = object.__new__(kind)
             candidates = [Candidate(partial(_construct, cls, **choice, **kwargs), choice) for choice in choices]
-        script._tuner = Tuner(f"{cls.__module__}.{cls.__qualname__}", candidates)
+        vars(script)["_tuner"] = Tuner(f"{cls.__module__}.{cls.__qualname__}", candidates)  # it may be frozen
         return script
 
 
@@ -60,7 +60,8 @@ def _choices(space: Sequence[list[dict[str, Any]]], pinned: dict[str, Any]) -> l
             option for option in axis if all(pinned.get(name, value) == value for name, value in option.items())
         ]
         rest = [{name: value for name, value in option.items() if name not in pinned} for option in agreeing or axis]
-        axes.append([option for at, option in enumerate(rest) if option not in rest[:at]])
+        keys = [(option, repr(option)) for option in rest]  # 1, 1.0 and True are equal, but make different kernels
+        axes.append([option for at, option in enumerate(rest) if keys[at] not in keys[:at]])
     return [
         {name: value for option in options for name, value in option.items()} for options in itertools.product(*axes)
     ]
@@ -78,11 +79,18 @@ class Script(Builtins, metaclass=_ScriptType):
     _body: ClassVar[Any]
     _tuner: Tuner
 
-    def __init_subclass__(cls) -> None:
-        linecache.checkcache()  # a reloaded module must not be compiled from the text that it had before
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
         if "__call__" in vars(cls):
             cls._body = staticmethod(vars(cls)["__call__"])
             del cls.__call__  # calls reach the launcher below
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A constant that changes after `__init__` makes the next call compile again."""
+        super().__setattr__(name, value)
+        tuner = vars(self).get("_tuner")
+        if tuner and len(tuner.candidates) == 1 and not name.startswith("_"):
+            self._tuner = Tuner(tuner.name, [Candidate(lambda: self, tuner.candidates[0].choices)])
 
     def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         types = parameter_types(self._body)
