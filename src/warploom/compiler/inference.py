@@ -16,7 +16,7 @@ import numpy as np
 
 from warploom.compiler.products import plan_product
 from warploom.compiler.tensor_memory import transfer_demand
-from warploom.compiler.transfers import coalesced_for
+from warploom.compiler.transfers import coalesced_for, fastest_first, plan_copy
 from warploom.errors import CompileError
 from warploom.ir import tiles
 from warploom.ir.core import Group, walk
@@ -24,7 +24,7 @@ from warploom.ir.kernel import Kernel
 from warploom.ir.memory import GlobalMemory, Window
 from warploom.ir.tensor_memory import TensorLoad, TensorStore
 from warploom.ir.tiles import Tile, TileOp, is_fill
-from warploom.layout.register import RegisterLayout, coalesced, local, replicated
+from warploom.layout.register import NO_AXIS, RegisterLayout, coalesced, local, replicated, widely_coalesced
 
 MAX_WORDS_A_THREAD = 1024
 MAX_PRIVATE_ELEMENTS = 256
@@ -35,7 +35,7 @@ Rule = Callable[[RegisterLayout], RegisterLayout | None]
 def _links(op: TileOp) -> Iterator[tuple[Tile, Tile, Rule]]:
     """Triples (known, unknown, how the first's layout gives the second's)."""
     match op:
-        case tiles.Compute(target) | tiles.GatherTile(target):
+        case tiles.Compute(target) | tiles.LoadTile(target) | tiles.StoreTile(source=target):
             for tile in op.tiles():
                 yield target, tile, partial(RegisterLayout.collapse, shape=tile.shape)
                 if tile.shape == target.shape:
@@ -74,7 +74,11 @@ def _owners(operations: list[TileOp]) -> tuple[dict[Tile, Group], set[Tile]]:
     return owners, private
 
 
-def _default(tile: Tile, threads: int, window: Window | None) -> RegisterLayout:
+def _default(kernel: Kernel, tile: Tile, group: Group, window: Window | None) -> RegisterLayout:
+    threads, lanes = group.size, kernel.target.warp_size
+    can_sync = group.is_whole(lanes) and (kernel.target.has("named_barriers") or threads in (lanes, kernel.threads))
+    if window is not None and isinstance(window.memory, GlobalMemory) and can_sync:  # spare threads may need barriers
+        return widely_coalesced(window.shape, threads, window.vector_length(), fastest_first(window))
     if window is not None:
         return coalesced_for(window, threads)
     spread = [axis for axis in reversed(range(len(tile.shape))) if axis not in tile.private_axes]
@@ -114,11 +118,15 @@ def infer_layouts(kernel: Kernel) -> None:
         elif isinstance(op, TensorLoad | TensorStore):
             pinned.append(transfer_demand(op))
     settle(list(pinned))
+    for op in operations:
+        if isinstance(op, tiles.CopyTile) and (indices := list(op.tiles())):
+            layout, _ = plan_copy(op, kernel.target)
+            settle([(tile, layout.collapse(tile.shape)) for tile in indices if tile.layout is None])
 
     windows: list[tuple[Tile, Window | None]] = [
         (op.target if isinstance(op, tiles.LoadTile) else op.source, op.window)
         for op in operations
-        if isinstance(op, tiles.LoadTile | tiles.StoreTile)
+        if isinstance(op, tiles.LoadTile | tiles.StoreTile) and set(op.window.axes) != {NO_AXIS}
     ]
 
     def urgency(candidate: tuple[Tile, Window | None]) -> tuple[int, int, int]:
@@ -128,7 +136,7 @@ def infer_layouts(kernel: Kernel) -> None:
 
     for tile, window in sorted([*windows, *((tile, None) for tile in owners)], key=urgency, reverse=True):
         if tile.layout is None:
-            settle([(tile, _default(tile, owners[tile].size, window))])
+            settle([(tile, _default(kernel, tile, owners[tile], window))])
 
     for tile, span in births.items():
         assert tile.layout is not None

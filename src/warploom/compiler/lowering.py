@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from warploom.compiler import bulk, registers, tensor_memory, transfers
@@ -11,10 +12,12 @@ from warploom.compiler.products import WarpgroupPlan, plan_product
 from warploom.errors import CompileError
 from warploom.ir import tiles
 from warploom.ir.core import Block, Scope, Statement, walk
+from warploom.ir.expr import Expr, as_expr, substitute
 from warploom.ir.kernel import Kernel
 from warploom.ir.memory import GlobalMemory, Window
 from warploom.ir.tensor_memory import TensorAlloc, TensorFree, TensorGemm, TensorLoad, TensorStore
 from warploom.isa import wgmma
+from warploom.isa.machine import Address
 
 
 def _new_tile(b: Lowering, op: tiles.NewTile) -> None:
@@ -22,15 +25,22 @@ def _new_tile(b: Lowering, op: tiles.NewTile) -> None:
     b.arrays[op.tile] = b.declare(op.tile.name or "tile", op.tile.dtype, op.tile.layout).registers
 
 
+def _spot(window: Window) -> Address:
+    """The window's corner, taking any indices that it is gathered by to be the same."""
+    corner = transfers.corner(window)
+    zeros: dict[Expr, Expr] = {tile: as_expr(0, tile.dtype) for tile in tiles.tiles_in(corner.offset)}
+    return replace(corner, offset=substitute(corner.offset, zeros.get))
+
+
 def _load(b: Lowering, op: tiles.LoadTile) -> None:
     target = b.held(op.target)
     if target.layout.has_copies and isinstance(op.window.memory, GlobalMemory):
-        b.read_by_copies.add(transfers.corner(op.window))
+        b.read_by_copies.add(_spot(op.window))
     transfers.convert(b, transfers.load(b, op.window, target.layout, target), target.layout, target)
 
 
 def _store(b: Lowering, op: tiles.StoreTile) -> None:
-    if transfers.corner(op.window) in b.read_by_copies:  # an update in place must not overtake the copies' reads
+    if _spot(op.window) in b.read_by_copies:  # an update in place must not overtake the copies' reads
         b.sync()
     if op.add:
         transfers.add(b, op.window, b.held(op.source))
@@ -55,9 +65,8 @@ LOWERINGS: dict[type, Callable[[Lowering, Any], None]] = {
     tiles.Item: registers.item,
     tiles.PrintTile: registers.print_tile,
     tiles.LoadTile: _load,
-    tiles.GatherTile: lambda b, op: transfers.gather(b, op.window, [*map(b.held, op.indices)], b.held(op.target)),
     tiles.StoreTile: _store,
-    tiles.CopyTile: lambda b, op: transfers.copy(b, op.target, op.source, op.evict),
+    tiles.CopyTile: transfers.copy,
     tiles.BulkCopy: bulk.bulk_copy,
     tiles.Gemm: lambda b, op: plan_product(op, b.target).lower(b),
     tiles.GemmWait: _gemm_wait,

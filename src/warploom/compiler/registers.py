@@ -17,7 +17,6 @@ from warploom.ir.core import Let, Map
 from warploom.ir.expr import Element, Expr, apply, as_expr, cast, index, substitute
 from warploom.ir.memory import Window
 from warploom.ir.operators import Operator
-from warploom.ir.tiles import Tile
 from warploom.isa.debug import Print
 from warploom.isa.memory import ShuffleXor
 from warploom.layout.register import NO_AXIS, Digit, RegisterLayout, local
@@ -29,16 +28,13 @@ def compute(b: Lowering, op: tiles.Compute) -> None:
     )
     layout, i = target.layout, index(target.registers.size)
 
-    def element(part: Expr) -> Expr | None:
+    def coordinate(part: Expr) -> Expr | None:
         if isinstance(part, tiles.Coordinate):
             return as_expr(layout.position(b.group.thread, i)[part.axis], int32)
-        if not isinstance(part, Tile):
-            return None
-        wanted = layout.table[len(layout.shape) - len(part.shape) :] % np.array(part.shape, int).reshape(-1, 1, 1)
-        held = b.held(part)
-        return element_at(held, wanted) or element_at(convert(b, held, layout.collapse(part.shape)), wanted)
+        return None
 
-    b.fill(target.registers, substitute(op.value, element))
+    value = transfers.reader(b, substitute(op.value, coordinate), layout)
+    b.fill(target.registers, value(np.arange(layout.num_registers)))
 
 
 def _gather(

@@ -3,25 +3,35 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import reduce
 
 import numpy as np
 
 from warploom.compiler.context import Held, Lowering
 from warploom.dtypes import DataType, int8, int32, unsigned
 from warploom.ir.core import Run
-from warploom.ir.expr import Element, Expr, as_expr, cast, fit, index
+from warploom.ir.expr import Element, Expr, apply, as_expr, cast, fit, index, substitute
 from warploom.ir.memory import BarrierRef, GlobalMemory, Window
+from warploom.ir.operators import NOT, SELECT
+from warploom.ir.tiles import CopyTile, Tile, tiles_in
 from warploom.isa.buffer import REACH, BufferLoad
 from warploom.isa.cp_async import CopyAsync
 from warploom.isa.machine import Address
 from warploom.isa.memory import AtomicAdd, Load, LoadMatrix, Store, StoreAsync, StoreMatrix
 from warploom.layout.register import RegisterLayout, coalesced, replicated
+from warploom.targets import Target
+
+
+def fastest_first(window: Window) -> list[int]:
+    """The tile's axes, in the order in which neighbouring threads should spread over them."""
+    return sorted(range(len(window.shape)), key=lambda d: (d == window.contiguous_axis, window.axes[d], d))[::-1]
 
 
 def coalesced_for(window: Window, threads: int, vector: int | None = None) -> RegisterLayout:
-    order = sorted(range(len(window.shape)), key=lambda d: (d == window.contiguous_axis, window.axes[d]), reverse=True)
-    return coalesced(window.shape, threads, vector or window.vector_length(), order)
+    return coalesced(window.shape, threads, vector or window.vector_length(), fastest_first(window))
 
 
 def _address(window: Window, position: Sequence[Expr | int], step: Sequence[Expr | int] | None = None) -> Address:
@@ -33,11 +43,56 @@ def corner(window: Window) -> Address:
     return _address(window, [0] * len(window.shape))
 
 
-def _place(b: Lowering, window: Window, layout: RegisterLayout, register: Expr) -> tuple[Address, Expr]:
-    """Where a thread's register lies in the window, and whether that is inside the tensor."""
-    thread = b.group.thread
-    address = _address(window, layout.thread_position(thread), layout.register_position(register))
-    return address, window.contains(layout.position(thread, register))
+def reader(b: Lowering, value: Expr, layout: RegisterLayout) -> Callable[[np.ndarray], Expr]:
+    """Reads an expression of tiles, which broadcast to the layout's shape, at the `i`-th of any list of registers."""
+
+    def element(held: Held, registers: np.ndarray) -> Element | None:
+        shape = held.layout.shape
+        table = layout.table[len(layout.shape) - len(shape) :, :, registers]
+        return element_at(held, table % np.array(shape, int).reshape(-1, 1, 1))
+
+    def at_hand(tile: Tile) -> Held:
+        held = b.held(tile)
+        return held if element(held, np.arange(layout.num_registers)) else convert(b, held, layout.collapse(tile.shape))
+
+    sources: dict[Expr, Held] = {tile: at_hand(tile) for tile in tiles_in(value)}
+    return lambda registers: substitute(
+        value, lambda part: element(sources[part], registers) if isinstance(part, Tile) else None
+    )
+
+
+def splits_vectors(window: Window) -> bool:
+    """Whether its mask may differ between neighbours in memory."""
+    axis, rank = window.contiguous_axis, len(window.shape)
+    return axis is not None and any(((1,) * rank + mask.shape)[axis - rank] > 1 for mask in tiles_in(window.where))
+
+
+class Places:
+    """Where each thread's registers lie in a window, and which of them are inside its tensor and its mask."""
+
+    def __init__(self, b: Lowering, window: Window, layout: RegisterLayout) -> None:
+        self.window, self.layout, self.thread = window, layout, b.group.thread
+        self.origin = [reader(b, start, layout) for start in window.origin]
+        self.mask = reader(b, window.where, layout)
+
+    def vectors(self, length: int) -> tuple[Address, Expr]:
+        """For the `i`-th vector of that many registers. It must be inside as a whole."""
+        layout, firsts = self.layout, np.arange(0, self.layout.num_registers, length)
+        origin = tuple(start(firsts) for start in self.origin)
+        window = replace(self.window, origin=origin, where=self._all_over(firsts, length))
+        register = index(len(firsts)) * length
+        address = _address(window, layout.thread_position(self.thread), layout.register_position(register))
+        return address, window.contains(layout.position(self.thread, register))
+
+    def stragglers(self, length: int) -> tuple[Address, Expr]:
+        """For the `i`-th register, if the mask cuts through its vector."""
+        address, inside = self.vectors(1)
+        firsts = np.arange(self.layout.num_registers) // length * length
+        return address, inside & apply(NOT, self._all_over(firsts, length))
+
+    def _all_over(self, firsts: np.ndarray, length: int) -> Expr:
+        steps = range(length if splits_vectors(self.window) else 1)
+        return reduce(operator.and_, (self.mask(firsts + step) for step in steps))
 
 
 def first_copy(b: Lowering, layout: RegisterLayout) -> Expr:
@@ -53,7 +108,7 @@ def _vectorised(window: Window, layout: RegisterLayout) -> tuple[RegisterLayout,
     return layout, 1
 
 
-def _vector(held: Held, number: Expr, length: int) -> Run | Element:
+def vector(held: Held, number: Expr, length: int) -> Run | Element:
     bits = length * held.registers.dtype.bits
     return held.run(number, length) if bits >= 32 else Element(held.registers, number, unsigned(bits))
 
@@ -94,7 +149,7 @@ def _move_matrices(
 
 def _buffer_offset(b: Lowering, window: Window, position: Sequence[Expr | int]) -> Expr | None:
     """Bytes from the window's corner, if the strides are known to keep them within a buffer's reach."""
-    if not b.target.has("buffer_loads") or not isinstance(window.memory, GlobalMemory):
+    if not b.target.has("buffer_loads") or not isinstance(window.memory, GlobalMemory) or tiles_in(*window.origin):
         return None
     offset = window.memory.distance(window.along_memory(position))
     least, most = offset.bounds
@@ -112,18 +167,18 @@ def load(b: Lowering, window: Window, layout: RegisterLayout, into: Held | None 
     else:
         count = ordered.num_registers // length
         i = index(count)
-        address, inside = _place(b, window, ordered, i * length)
+        places = Places(b, window, ordered)
+        address, inside = places.vectors(length)
         if (offset := _buffer_offset(b, window, ordered.position(b.group.thread, i * length))) is not None:
-            b.emit(BufferLoad(_vector(held, i, length), corner(window), offset, inside, count=count))
+            b.emit(BufferLoad(vector(held, i, length), corner(window), offset, inside, count=count))
         else:
-            b.emit(Load(_vector(held, i, length), address, inside, count=count))
+            b.emit(Load(vector(held, i, length), address, inside, count=count))
+        if length > 1 and splits_vectors(window):
+            rest, each = b.declare("rest", window.dtype, ordered), index(ordered.num_registers)
+            address, inside = places.stragglers(length)
+            b.emit(Load(vector(rest, each, 1), address, inside, count=ordered.num_registers))
+            b.fill(held.registers, apply(SELECT, inside, rest.registers[each], held.registers[each]))
     return held
-
-
-def gather(b: Lowering, window: Window, indices: Sequence[Held], into: Held) -> None:
-    i = index(into.registers.size)
-    position = [convert(b, held, into.layout).registers[i] for held in indices]
-    b.emit(Load(_vector(into, i, 1), _address(window, position), window.contains(position), count=into.registers.size))
 
 
 def store(b: Lowering, window: Window, held: Held, barrier: BarrierRef | None = None) -> None:
@@ -131,36 +186,46 @@ def store(b: Lowering, window: Window, held: Held, barrier: BarrierRef | None = 
         return _move_matrices(b, StoreMatrix, window, convert(b, held, form[0]), form[1])
     ordered, length = _vectorised(window, held.layout)
     count = ordered.num_registers // length
-    i = index(count)
-    address, inside = _place(b, window, ordered, i * length)
-    source, mask = _vector(convert(b, held, ordered), i, length), first_copy(b, ordered) & inside
+    places = Places(b, window, ordered)
+    address, inside = places.vectors(length)
+    held, first = convert(b, held, ordered), first_copy(b, ordered)
+    source = vector(held, index(count), length)
     if barrier is None:
-        b.emit(Store(source, address, mask, count=count))
+        b.emit(Store(source, address, first & inside, count=count))
     else:
         assert isinstance(source, Run)
-        b.emit(StoreAsync(source, address, mask, barrier, count=count))
+        b.emit(StoreAsync(source, address, first & inside, barrier, count=count))
+    if length > 1 and splits_vectors(window):
+        address, inside = places.stragglers(length)
+        b.emit(Store(vector(held, index(count * length), 1), address, first & inside, count=count * length))
 
 
 def add(b: Lowering, window: Window, held: Held) -> None:
     i = index(held.registers.size)
-    address, inside = _place(b, window, held.layout, i)
+    address, inside = Places(b, window, held.layout).vectors(1)
     b.emit(AtomicAdd(held.registers[i], address, first_copy(b, held.layout) & inside, count=held.registers.size))
 
 
-def copy(b: Lowering, target: Window, source: Window, evict: str | None) -> None:
-    """By cp.async where the target has it and both sides move at least 4 bytes at once; else through registers."""
-    length = (
-        min(source.vector_length(), target.vector_length()) if source.contiguous_axis == target.contiguous_axis else 1
-    )
-    if not b.target.has("cp.async") or length * source.dtype.nbytes < 4 or target.rank is not None:
-        return store(b, target, load(b, source, coalesced_for(source, b.group.size)))
-    busy = math.gcd(b.group.size, math.prod(source.shape) // length)
-    layout = replicated(b.group.size // busy) * coalesced_for(source, busy, length)
-    layout, length = _vectorised(source, layout) if length > 1 else (layout, 1)
-    length = min(length, target.vector_length())
-    count = layout.num_registers // length
-    (to, _), (address, inside) = (_place(b, side, layout, index(count) * length) for side in (target, source))
-    b.emit(CopyAsync(to, address, length * source.dtype.nbytes, inside, first_copy(b, layout), evict, count=count))
+def plan_copy(op: CopyTile, target: Target) -> tuple[RegisterLayout, int | None]:
+    """Which thread moves what, and how many elements in each cp.async. Without that they go through registers."""
+    source, threads = op.source, op.group.size
+    alike = source.contiguous_axis == op.target.contiguous_axis and not splits_vectors(source)
+    length = min(source.vector_length(), op.target.vector_length()) if alike else 1
+    if not target.has("cp.async") or length * source.dtype.nbytes < 4 or op.target.rank is not None:
+        return coalesced_for(source, threads), None
+    busy = math.gcd(threads, math.prod(source.shape) // length)
+    layout = replicated(threads // busy) * coalesced_for(source, busy, length)
+    layout, most = _vectorised(source, layout) if length > 1 else (layout, 1)
+    return layout, min(most, op.target.vector_length())
+
+
+def copy(b: Lowering, op: CopyTile) -> None:
+    layout, length = plan_copy(op, b.target)
+    if length is None:
+        return store(b, op.target, load(b, op.source, layout))
+    (to, _), (address, inside) = (Places(b, side, layout).vectors(length) for side in (op.target, op.source))
+    width, count = length * op.source.dtype.nbytes, layout.num_registers // length
+    b.emit(CopyAsync(to, address, width, inside, first_copy(b, layout), op.evict, count=count))
 
 
 # ---- Between layouts

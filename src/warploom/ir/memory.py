@@ -12,6 +12,7 @@ from warploom.dtypes import DataType, int32, int64
 from warploom.errors import Span
 from warploom.ir.core import Composite
 from warploom.ir.expr import TRUE, Const, Expr, Var, as_expr, cast
+from warploom.layout.register import NO_AXIS
 from warploom.layout.shared import SharedLayout
 
 
@@ -80,7 +81,11 @@ class BarrierRef(Composite):
 
 @dataclass(frozen=True)
 class Window(Composite):
-    """A box of memory, seen as a tile: axis `d` of the tile runs along axis `axes[d]` of the memory."""
+    """A box of memory, seen as a tile: axis `d` of the tile runs along axis `axes[d]` of the memory.
+
+    In global memory, `origin` and `where` may hold register tiles that broadcast to `shape`, and so differ from one
+    element to the next. That is how rows or elements are gathered: their axes of the tile run along `NO_AXIS`.
+    """
 
     memory: GlobalMemory | SharedMemory
     origin: tuple[Expr, ...]
@@ -88,6 +93,7 @@ class Window(Composite):
     shape: tuple[int, ...]
     rank: Expr | None = None  # shared memory of another block in the cluster
     masked: bool = True  # global memory is read as 0, and not written, outside its shape
+    where: Expr = TRUE  # and likewise where this is false
 
     @property
     def dtype(self) -> DataType:
@@ -126,12 +132,12 @@ class Window(Composite):
 
     def contains(self, position: Sequence[Expr | int]) -> Expr:
         if isinstance(self.memory, SharedMemory) or not self.masked:
-            return TRUE
+            return self.where
         tests = []
         for at, size in zip(self.locate(position), self.memory.shape, strict=True):
             dtype = int64 if int64 in (at.dtype, size.dtype) else int32
             tests += [at >= 0, cast(at, dtype) < cast(size, dtype)]
-        return reduce(operator.and_, tests, TRUE)
+        return reduce(operator.and_, tests, self.where)
 
     @property
     def contiguous_axis(self) -> int | None:
@@ -140,7 +146,7 @@ class Window(Composite):
             unit = [stride == self.dtype.nbytes for stride in self.memory.layout.strides]
         else:
             unit = [stride == Const(1, int64) for stride in self.memory.strides]
-        candidates = [d for d, axis in enumerate(self.axes) if unit[axis]]
+        candidates = [d for d, axis in enumerate(self.axes) if axis != NO_AXIS and unit[axis]]
         return max(candidates, key=lambda d: self.shape[d], default=None)
 
     def vector_length(self, most_bytes: int = 16) -> int:

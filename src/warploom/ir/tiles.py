@@ -117,14 +117,6 @@ class LoadTile(Producer):
 
 
 @dataclass(eq=False)
-class GatherTile(Producer):
-    """Loads each element from its own position in the window. `indices` has a tile like the target for each axis."""
-
-    window: Window
-    indices: tuple[Tile, ...]
-
-
-@dataclass(eq=False)
 class StoreTile(TileOp):
     window: Window
     source: Tile
@@ -185,3 +177,7 @@ class PrintTile(TileOp):
 def is_fill(op: TileOp) -> bool:
     """Whether it gives every element the same value, which any group can do for a tile in any layout."""
     return isinstance(op, Compute) and not any(isinstance(part, Tile | Coordinate) for part in op.value.walk())
+
+
+def tiles_in(*values: Expr) -> list[Tile]:
+    return list(dict.fromkeys(part for value in values for part in value.walk() if isinstance(part, Tile)))

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
 
 from warploom import dtypes as t
 from warploom.dtypes import DataType
 from warploom.errors import CompileError
+from warploom.ir import operators as op
 from warploom.ir import tiles
-from warploom.ir.expr import Expr, as_expr, cast
+from warploom.ir.expr import Expr, apply, as_expr, cast
 from warploom.ir.kernel import Scratch
 from warploom.ir.memory import GlobalMemory, Window
 from warploom.isa import cp_async
@@ -19,25 +19,37 @@ from warploom.isa.memory import ATOMIC_TYPES
 from warploom.lang import hardware
 from warploom.lang.arithmetic import TileArithmetic, deliver
 from warploom.lang.context import builder, constant_int, constant_shape, data_type, emit, expect, listed, one_of
-from warploom.lang.values import RegisterTensor, Scalar, index_expr
+from warploom.lang.places import Mask, box, elements, must_broadcast
+from warploom.lang.values import Int, Operand, RegisterTensor, Scalar, coerce, index_expr
 from warploom.lang.views import GlobalTensor, Pointer, SharedTensor, load, same_type
 from warploom.layout.register import RegisterLayout
 from warploom.layout.shared import SharedLayout, default_shared_layout
 
 
-def _storable(dtype: Any) -> DataType:
-    if data_type(dtype).bits < 8:
+def _storable(dtype: DataType | None) -> DataType:
+    if (dtype := data_type(dtype)).bits < 8:
         raise CompileError(
             f"memory has no addresses for {dtype}: keep it as uint8 or uint32, and `view` it in registers"
         )
     return dtype
 
 
-def _sizes(shape: Any) -> tuple[Expr, ...]:
+def _sizes(shape: Sequence[Int]) -> tuple[Expr, ...]:
     sizes = tuple(index_expr(size, wide=True) for size in listed(shape, "`shape`"))
     if any(size.bounds[1] < 0 for size in sizes):
         raise CompileError(f"a view's sizes cannot be negative, as in {shape}: pass the size as an argument")
     return sizes
+
+
+def _filled(window: Window, fill: Operand | None) -> RegisterTensor:
+    tile = load(window)
+    if fill is None:
+        return tile
+    must_broadcast(fill, window.shape, "fill")
+    inside = window.contains([tiles.Coordinate(axis, t.int32) for axis in range(len(window.shape))])
+    result = RegisterTensor(window.dtype, window.shape)
+    emit(tiles.Compute, result.expr, apply(op.SELECT, inside, tile.expr, coerce(fill, window.dtype)))
+    return result
 
 
 class Memory(TileArithmetic):
@@ -52,7 +64,7 @@ class Memory(TileArithmetic):
     # ---- Tensors
 
     def global_view(
-        self, ptr: Pointer, *, shape: Sequence[Any], dtype: DataType | None = None, strides: Sequence[Any] | None = None
+        self, ptr: Pointer, *, shape: Sequence[Int], dtype: DataType | None = None, strides: Sequence[Int] | None = None
     ) -> GlobalTensor:
         """Describes global memory, row-major unless `strides` (in elements) says otherwise."""
         if expect(ptr, Pointer, "ptr").dtype is None and dtype is None:
@@ -68,7 +80,7 @@ class Memory(TileArithmetic):
         memory = GlobalMemory(ptr.base, ptr.offset, dtype, sizes, steps)
         return GlobalTensor(memory, (as_expr(0),) * len(sizes), tuple(range(len(sizes))))
 
-    def global_tensor(self, dtype: DataType, shape: Sequence[Any], *, requires_clean: bool) -> GlobalTensor:
+    def global_tensor(self, dtype: DataType, shape: Sequence[Int], *, requires_clean: bool) -> GlobalTensor:
         """Scratch memory for one launch of the whole grid; zeros at first if `requires_clean`."""
         kernel = builder().kernel
         pointer = kernel.add_pointer("scratch", t.int64, 16)
@@ -116,7 +128,7 @@ class Memory(TileArithmetic):
         *,
         dtype: DataType,
         shape: Sequence[int],
-        init: Any | Callable[..., Any] = None,
+        init: Operand | Callable[..., Operand] | None = None,
         layout: RegisterLayout | None = None,
     ) -> RegisterTensor:
         """A tile spread over the group. `init` is a number, or a function of the indices."""
@@ -140,34 +152,61 @@ class Memory(TileArithmetic):
         self,
         src: GlobalTensor,
         *,
-        offsets: Sequence[Any],
+        offsets: Sequence[Int],
         shape: Sequence[int] | None = None,
         dims: Sequence[int] | None = None,
+        rows: RegisterTensor | None = None,
+        mask: Mask | None = None,
+        fill: Operand | None = None,
         out: RegisterTensor | None = None,
     ) -> RegisterTensor:
-        """Reads a tile, with 0 outside the view."""
-        sizes = constant_shape(out.shape if shape is None and out is not None else shape)
-        return deliver(load(expect(src, GlobalTensor, "src").window(offsets, sizes, dims)), out)
+        """Reads a tile, with `fill` (by default 0) outside the view and where `mask` is false.
 
-    def gather(self, src: GlobalTensor, indices: Sequence[RegisterTensor]) -> RegisterTensor:
-        """Reads `src[indices]`, with 0 outside the view. There is an int32 tile for each axis, and they broadcast."""
-        rank = len(expect(src, GlobalTensor, "src").shape)
-        if len(indices) != rank or any(expect(at, RegisterTensor, "indices").dtype is not t.int32 for at in indices):
-            raise CompileError(f"the view has {rank} axes, so it needs {rank} int32 tiles, not {list(indices)}")
-        tile = RegisterTensor(src.dtype, sum(indices[1:], indices[0]).shape)
-        positions = tuple(at.broadcast_to(*tile.shape).expr for at in indices)
-        emit(tiles.GatherTile, tile.expr, src.window([0] * rank, [1] * rank), positions)
-        return tile
+        With `rows`, row `r` of the tile lies `rows[r]` past the offset along the first of `dims`.
+        """
+        sizes = constant_shape(out.shape if shape is None and out is not None else shape)
+        window = box(expect(src, GlobalTensor, "src"), sizes, offsets, dims, rows, mask)
+        return deliver(_filled(window, fill), out)
 
     def store_global(
-        self, dst: GlobalTensor, src: RegisterTensor, *, offsets: Sequence[Any], dims: Sequence[int] | None = None
+        self,
+        dst: GlobalTensor,
+        src: RegisterTensor,
+        *,
+        offsets: Sequence[Int],
+        dims: Sequence[int] | None = None,
+        rows: RegisterTensor | None = None,
+        mask: Mask | None = None,
     ) -> None:
-        """Writes a tile, skipping what lies outside the view."""
+        """Writes a tile, but not outside the view or where `mask` is false. `rows` are as for `load_global`."""
         same_type(expect(src, RegisterTensor, "src"), expect(dst, GlobalTensor, "dst"))
-        emit(tiles.StoreTile, dst.window(offsets, src.shape, dims), src.expr)
+        emit(tiles.StoreTile, box(dst, src.shape, offsets, dims, rows, mask), src.expr)
+
+    def gather(
+        self,
+        src: GlobalTensor,
+        indices: Sequence[RegisterTensor | Int],
+        *,
+        mask: Mask | None = None,
+        fill: Operand | None = None,
+    ) -> RegisterTensor:
+        """Reads `src[indices]`. There is an integer or a tile of them for each axis, and they broadcast."""
+        return _filled(elements(expect(src, GlobalTensor, "src"), indices, mask), fill)
+
+    def scatter(
+        self,
+        dst: GlobalTensor,
+        src: RegisterTensor,
+        indices: Sequence[RegisterTensor | Int],
+        *,
+        mask: Mask | None = None,
+    ) -> None:
+        """Writes `dst[indices] = src`. The indices broadcast to `src`, and must not name an element twice."""
+        same_type(expect(src, RegisterTensor, "src"), expect(dst, GlobalTensor, "dst"))
+        emit(tiles.StoreTile, elements(dst, indices, mask, src.shape), src.expr)
 
     def atomic_add(
-        self, dst: GlobalTensor, src: RegisterTensor, *, offsets: Sequence[Any], dims: Sequence[int] | None = None
+        self, dst: GlobalTensor, src: RegisterTensor, *, offsets: Sequence[Int], dims: Sequence[int] | None = None
     ) -> None:
         """Adds a tile to global memory, each element atomically."""
         same_type(expect(src, RegisterTensor, "src"), expect(dst, GlobalTensor, "dst"))
@@ -178,6 +217,7 @@ class Memory(TileArithmetic):
     def load_shared(
         self, src: SharedTensor, *, layout: RegisterLayout | None = None, out: RegisterTensor | None = None
     ) -> RegisterTensor:
+        """Reads a shared tile into registers. It is no barrier."""
         tile = load(expect(src, SharedTensor, "src").whole)
         if layout is not None:
             self.annotate_layout(tile, layout)
@@ -188,11 +228,11 @@ class Memory(TileArithmetic):
         dst: SharedTensor,
         src: RegisterTensor,
         *,
-        offsets: Sequence[Any] | None = None,
+        offsets: Sequence[Int] | None = None,
         dims: Sequence[int] | None = None,
         mbarrier: hardware.Barrier | None = None,
     ) -> None:
-        """With `mbarrier`, `dst` is in another block, and the bytes are credited to that block's barrier."""
+        """Writes a shared tile. With `mbarrier`, `dst` is in another block, whose barrier is credited the bytes."""
         same_type(expect(src, RegisterTensor, "src"), expect(dst, SharedTensor, "dst"))
         if offsets is None and src.shape != dst.shape:
             raise CompileError(f"cannot store {src!r} to {dst!r}: index the shared tile, or give `offsets`")
@@ -208,15 +248,18 @@ class Memory(TileArithmetic):
         self,
         src: GlobalTensor,
         dst: SharedTensor,
-        offsets: Sequence[Any],
+        offsets: Sequence[Int],
         dims: Sequence[int] | None = None,
         evict: str | None = None,
         check_bounds: bool = True,
+        *,
+        rows: RegisterTensor | None = None,
+        mask: Mask | None = None,
     ) -> None:
-        """Starts a copy, zero outside the view. Commit it, wait for it and `sync()` before reading `dst`."""
+        """Starts a copy of what `load_global` would read. Commit it, wait for it and `sync()` before reading `dst`."""
         same_type(expect(src, GlobalTensor, "src"), expect(dst, SharedTensor, "dst"))
         evict = one_of(evict and str(evict).removeprefix("evict_"), "`evict`", (None, "normal", *cp_async.EVICTIONS))
-        window = replace(src.window(offsets, dst.shape, dims), masked=bool(check_bounds))
+        window = replace(box(src, dst.shape, offsets, dims, rows, mask), masked=bool(check_bounds))
         emit(tiles.CopyTile, dst.whole, window, None if evict == "normal" else evict)
 
     def copy_async_commit_group(self) -> None:
@@ -230,5 +273,6 @@ class Memory(TileArithmetic):
             builder().emit(cp_async.CopyWait(constant_int(n, "`n`")))
 
     def copy_async_wait_all(self) -> None:
+        """Closes a batch, and waits for all of this thread's copies."""
         self.copy_async_commit_group()
         self.copy_async_wait_group(0)

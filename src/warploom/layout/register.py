@@ -8,6 +8,9 @@ moves along and by how much. The accumulator of a 16x8 tensor-core product, for 
 
 A thread digit that moves along no axis makes copies. No size needs to be a power of two. Digits of size 1 are dropped
 and neighbours that continue each other are merged, so two layouts that place every element alike are equal.
+
+The last thread digit, if it makes copies, may have a fractional size. A row of 112 vectors over 128 threads is
+(axis 0, 112 values), (no axis, 8/7 values): the 16 spare threads copy the first 16.
 """
 
 from __future__ import annotations
@@ -15,6 +18,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -27,18 +31,22 @@ NO_AXIS = -1
 
 class Digit(NamedTuple):
     axis: int
-    size: int
+    size: Any  # an int, but see above
     stride: int
 
     def copying(self) -> Digit:
         return Digit(NO_AXIS, self.size, 0)
 
 
+def _exact(size: int | Fraction) -> int | Fraction:
+    return int(size) if size.denominator == 1 else size
+
+
 def _merged(digits: Iterable[Digit]) -> tuple[Digit, ...]:
     result: list[Digit] = []
     for digit in digits:
         if result and (last := result[-1]).axis == digit.axis and last.size * last.stride == digit.stride:
-            result[-1] = last._replace(size=last.size * digit.size)
+            result[-1] = last._replace(size=_exact(last.size * digit.size))
         elif digit.size > 1:
             result.append(digit)
     return tuple(result)
@@ -69,7 +77,7 @@ class RegisterLayout:
 
     @property
     def num_threads(self) -> int:
-        return math.prod(digit.size for digit in self.threads)
+        return int(math.prod(digit.size for digit in self.threads))
 
     @property
     def num_registers(self) -> int:
@@ -106,7 +114,7 @@ class RegisterLayout:
         total, place = 0, 1
         for axis, size, _ in self.threads:
             if axis == NO_AXIS:
-                total = total + thread // place % size
+                total = total + thread // place % math.ceil(size)
             place *= size
         return total
 
@@ -318,3 +326,16 @@ def coalesced(shape: Sequence[int], threads: int, vector: int, order: Sequence[i
 
     # A shorter vector is better than idle threads.
     return min((spread(vector >> shift) for shift in range(vector.bit_length())), key=lambda it: it.num_registers)
+
+
+def widely_coalesced(shape: Sequence[int], threads: int, vector: int, order: Sequence[int]) -> RegisterLayout:
+    """Like `coalesced`, but a few threads may be left spare if the others then move whole vectors."""
+    even = coalesced(shape, threads, vector, order)
+    if vector == 1 or (even.with_vector(order[0], vector) and not even.has_copies):
+        return even
+    vectors = math.prod(shape) // vector
+    busy = max(count for count in range(1, threads + 1) if vectors % count == 0)
+    wide = coalesced(shape, busy, vector, order)
+    spare = Digit(NO_AXIS, _exact(Fraction(threads, busy)), 0)
+    wide = RegisterLayout(wide.shape, (*wide.threads, spare), wide.registers)
+    return wide if 2 * wide.num_registers <= 3 * even.num_registers else even
