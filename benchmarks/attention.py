@@ -75,7 +75,9 @@ def time_norm(rows: int, width: int) -> None:
     expected = rms_norm(x[0].float() + residual[0], [width], weight.float(), 1e-6)
     kernel(x[0], residual[0], weight, out[0])
     check(out[0], expected)
-    beside_a_copy(f"norm {rows} x {width}", lambda at: kernel(x[at], residual[at], weight, out[at]), 8 * rows * width, sets)
+    beside_a_copy(
+        f"norm {rows} x {width}", lambda at: kernel(x[at], residual[at], weight, out[at]), 8 * rows * width, sets
+    )
 
 
 def prefill() -> None:

@@ -143,7 +143,9 @@ class Attention(wl.Script):
             scores.wait(1)
             k.ring.release(k_stage)
             next_weights = softmax.weigh(scores.read())
-            next_stage = v.take()  # ptxas moves nothing past a barrier's wait, and would lift the next above the softmax
+            next_stage = (
+                v.take()
+            )  # ptxas moves nothing past a barrier's wait, and would lift the next above the softmax
             total.wait()
             v.ring.release(v_stage)
             total.scale(softmax.decay)

@@ -1,8 +1,8 @@
 """Attention for decoding: one new token of each sequence looks at keys and values that lie in scattered pages.
 
-There is little arithmetic, so the aim is to keep many loads in flight. Each sequence is cut into parts, a warp takes one
-part for all the heads that share its keys, and a second kernel joins the parts. The host reads no length or page number,
-so a CUDA graph can hold the call.
+There is little arithmetic, so the aim is to keep many loads in flight. Each sequence is cut into parts, a warp takes
+one part for all the heads that share its keys, and a second kernel joins the parts. The host reads no length or page
+number, so a CUDA graph can hold the call.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""RMS norm with a residual, as between a transformer's layers: `residual += x`, and `out` is the normalised residual."""
+"""RMS norm with a residual, as in a transformer: `residual += x`, and `out` is the normalised residual."""
 
 import torch
 

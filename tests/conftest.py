@@ -30,7 +30,7 @@ def machine(request):
 
 
 def pytest_generate_tests(metafunc):
-    chosen = any(mark.args[0] == "machine" for mark in metafunc.definition.iter_markers("parametrize"))
+    chosen = any("machine" in mark.args[0] for mark in metafunc.definition.iter_markers("parametrize"))
     if "machine" in metafunc.fixturenames and not chosen:
         from machines import GPU, MAIN_TARGETS
 

@@ -53,15 +53,16 @@ def device(machine):
 
 def assert_rows_match(out, expected):
     """Row by row, since one wrong row of many would hide in a norm. The weights and the result are each rounded."""
-    error = (out.cpu().double() - expected).norm(dim=-1)
+    error = (out.to(expected) - expected).norm(dim=-1)
     assert (error <= torch.finfo(out.dtype).eps * expected.norm(dim=-1)).all()
 
 
 def check_attention(machine, file, q, k, v, causal):
     if file == "hopper_attention" and not machine.target.has("wgmma"):
         pytest.skip("needs Hopper")
-    out = torch.full_like(q, math.nan, device=device(machine))
-    run(machine, attention(file, q.shape[3], causal), *(x.to(out.device) for x in (q, k, v)), out)
+    q, k, v = (x.to(device(machine)) for x in (q, k, v))
+    out = torch.full_like(q, math.nan)
+    run(machine, attention(file, q.shape[3], causal), q, k, v, out)
     expected = scaled_dot_product_attention(q.double(), k.double(), v.double(), is_causal=causal, enable_gqa=True)
     assert_rows_match(out, expected)
 
@@ -95,7 +96,7 @@ def test_more_tiles_than_multiprocessors(machine, file, causal):
 @pytest.mark.parametrize("file", ["flash_attention", "hopper_attention"])
 def test_values_must_match_their_keys(file):
     q, k, v = (normal(1, 1, length, 128) for length in (8, 8, 7))
-    with wl.simulate("sm_90a"), pytest.raises(wl.ArgumentError, match=r"k\.shape == v\.shape"):
+    with wl.simulate("sm_90a"), pytest.raises(ValueError, match=r"k\.shape == v\.shape"):
         attention(file, 128, False)(q, k, v, q)
 
 
@@ -125,7 +126,9 @@ def check_decoding(machine, table, lengths, group, page_size, parts):
             if 0 <= page < 5:
                 tokens[:, :, token], used[page, slot] = caches[:, page, slot], True
         if places:
-            expected[sequence] = scaled_dot_product_attention(q[sequence].view(2, group, 64).double(), *tokens).view(-1, 64)
+            expected[sequence] = scaled_dot_product_attention(q[sequence].view(2, group, 64).double(), *tokens).view(
+                -1, 64
+            )
     caches[:, ~used] = math.nan
     tensors = q, *caches.transpose(2, 3), *(torch.tensor(x, dtype=torch.int32) for x in (table, lengths))
     kernel = example("paged_attention")["PagedAttention"](64, group, page_size, parts)

@@ -84,6 +84,19 @@ def test_a_size_can_be_promised_a_larger_divisor_than_its_form_gives():
             Whole()(torch.ones(64))
 
 
+@pytest.mark.parametrize(("shape", "same"), [((2, 3), True), ((2, 4), False), ((1, 3), False), ((2, 3, 1), False)])
+def test_shapes_compare_as_tuples_do(shape, same):
+    class Compare(wl.Script):
+        def __call__(self, x: wl.GlobalTensor, y: wl.GlobalTensor):
+            self.attrs.blocks, self.attrs.warps = 1, 1
+            for column, holds in enumerate([x.shape == y.shape, x.shape != y.shape, y.shape == (2, 3)]):
+                self.store_global(x, self.register_tensor(dtype=x.dtype, shape=[1], init=holds), offsets=[0, column])
+
+    with wl.simulate():
+        Compare()(x := torch.zeros(2, 3), torch.zeros(shape))
+    assert x[0].tolist() == [same, not same, same]
+
+
 def freed(tensor):
     tensor.untyped_storage().resize_(0)
     return tensor

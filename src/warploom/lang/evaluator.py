@@ -24,9 +24,19 @@ from warploom.ir.core import Block, If, Let
 from warploom.lang import mistakes, source
 from warploom.lang.bindings import CarriedList, Cell, Frame, cell_for, named, scalar, stored
 from warploom.lang.control import MAX_UNROLL, Range
-from warploom.lang.values import Value, operate, select, to_expr
+from warploom.lang.values import Scalar, Value, operate, select, to_expr
 
 MAX_CALL_DEPTH = 40
+
+
+def _compared(relation: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
+    """`==` or `!=`. Python would want a constant of each pair in two sequences, such as shapes."""
+    alike = any(isinstance(left, kind) and isinstance(right, kind) for kind in (tuple, list))
+    if not (alike and any(isinstance(item, Scalar) for item in (*left, *right))):
+        return relation(left, right)
+    if len(left) != len(right):
+        return relation is operator.ne
+    return reduce(operator.and_ if relation is operator.eq else operator.or_, map(relation, left, right))
 
 
 def _contains(item: Any, items: Any) -> Any:
@@ -38,8 +48,9 @@ OPERATORS: dict[type, Callable[..., Any]] = {
     ast.FloorDiv: operator.floordiv, ast.Mod: operator.mod, ast.Pow: operator.pow, ast.MatMult: operator.matmul,
     ast.LShift: operator.lshift, ast.RShift: operator.rshift, ast.BitAnd: operator.and_, ast.BitOr: operator.or_,
     ast.BitXor: operator.xor, ast.USub: operator.neg, ast.UAdd: operator.pos, ast.Invert: operator.invert,
-    ast.Eq: operator.eq, ast.NotEq: operator.ne, ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt,
-    ast.GtE: operator.ge, ast.Is: operator.is_, ast.IsNot: operator.is_not,
+    ast.Eq: partial(_compared, operator.eq), ast.NotEq: partial(_compared, operator.ne),
+    ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge,
+    ast.Is: operator.is_, ast.IsNot: operator.is_not,
     ast.In: _contains,
     ast.NotIn: lambda item, items: _contains(item, items) == 0,
     ast.Not: lambda value: value == 0 if isinstance(value, Value) else not value,
