@@ -14,12 +14,12 @@ Matmul = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "matmul.py"
 def measure(size: int) -> dict[str, float]:
     kernel, sets = Matmul(), timing.sets_needed(3 * 2 * size * size)
     a, b, c = (torch.randn(sets, size, size, device="cuda", dtype=torch.float16) for _ in range(3))
-    kernel(size, size, size, a[0], b[0], c[0])
+    kernel(a[0], b[0], c[0])
     exact = a[0].float() @ b[0].float()
     assert (c[0] - exact).norm() < 3e-4 * exact.norm(), "the example's result is wrong"
     contenders = {
         "cuBLAS": lambda at: torch.matmul(a[at], b[at], out=c[at]),
-        "example": lambda at: kernel(size, size, size, a[at], b[at], c[at]),
+        "example": lambda at: kernel(a[at], b[at], c[at]),
     }
     return timing.compare(contenders, sets)
 

@@ -24,7 +24,7 @@ def main() -> None:
     contenders = {}
     for path in STEPS:
         kernel = runpy.run_path(str(path))["Matmul"]()
-        contenders[path.stem] = lambda i, kernel=kernel: kernel(size, size, size, a[i], w[i], out[i])
+        contenders[path.stem] = lambda i, kernel=kernel: kernel(a[i], w[i], out[i])
     with precompile():
         for call in contenders.values():
             call(0)

@@ -36,7 +36,7 @@ def examples() -> Iterator[Workload]:
 
 
 def _long_epilogue(kernel: wl.Script) -> None:
-    kernel(8, 8, 648, _halves(8, 648), _halves(648, 8), _halves(8), _halves(8, 8))
+    kernel(_halves(8, 648), _halves(648, 8), _halves(8, 8), _halves(8))
 
 
 def _halves(*shape: int) -> torch.Tensor:

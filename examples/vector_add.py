@@ -3,18 +3,16 @@
 import torch
 
 import warploom as wl
-from warploom import float32, int32
 
 
 class VectorAdd(wl.Script):
-    def __init__(self, block: int = 1024):
+    def __init__(self, block: int = 1024) -> None:
         super().__init__()
         self.block = block
 
-    def __call__(self, n: int32, a_ptr: ~float32, b_ptr: ~float32, c_ptr: ~float32):
-        self.attrs.blocks = wl.cdiv(n, self.block)
+    def __call__(self, a: wl.GlobalTensor, b: wl.GlobalTensor, c: wl.GlobalTensor) -> None:
+        self.attrs.blocks = wl.cdiv(c.shape[0], self.block)
         self.attrs.warps = 4
-        a, b, c = [self.global_view(ptr, shape=[n]) for ptr in (a_ptr, b_ptr, c_ptr)]
         start = self.blockIdx.x * self.block
         x = self.load_global(a, offsets=[start], shape=[self.block])
         y = self.load_global(b, offsets=[start], shape=[self.block])
@@ -24,7 +22,7 @@ class VectorAdd(wl.Script):
 def main(device: str) -> None:
     a, b = torch.randn(2, 5000, device=device)
     c = torch.empty_like(a)
-    VectorAdd()(len(a), a, b, c)
+    VectorAdd()(a, b, c)
     torch.testing.assert_close(c, a + b)
 
 

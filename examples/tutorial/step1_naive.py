@@ -3,31 +3,29 @@
 import torch
 
 import warploom as wl
-from warploom import float16, float32, int32
 
 
 class Matmul(wl.Script):
-    def __call__(self, m: int32, n: int, k: int, a_ptr: ~float16, w_ptr: ~float16, out_ptr: ~float16):
+    def __call__(self, a: wl.GlobalTensor, w: wl.GlobalTensor, out: wl.GlobalTensor) -> None:
+        (m, n), k = out.shape, a.shape[1]
         block_m, block_n, block_k = 64, 64, 32
         self.attrs.blocks = [wl.cdiv(m, block_m), wl.cdiv(n, block_n)]
         self.attrs.warps = 4
-        a, w = self.global_view(a_ptr, shape=[m, k]), self.global_view(w_ptr, shape=[n, k])
-        out = self.global_view(out_ptr, shape=[m, n])
         top, left = self.blockIdx.x * block_m, self.blockIdx.y * block_n
 
-        total = self.register_tensor(dtype=float32, shape=[block_m, block_n], init=0)
+        total = self.register_tensor(dtype=wl.float32, shape=[block_m, block_n], init=0)
         for depth in range(0, k, block_k):
             a_tile = self.load_global(a, offsets=[top, depth], shape=[block_m, block_k])
             w_tile = self.load_global(w, offsets=[left, depth], shape=[block_n, block_k])
             self.gemm(a_tile, w_tile.transpose(), total)
-        self.store_global(out, total.to(float16), offsets=[top, left])
+        self.store_global(out, total.to(out.dtype), offsets=[top, left])
 
 
 def main(device: str) -> None:
     m, n, k = 70, 72, 104
     a, w = torch.randn(m, k, device=device).half(), torch.randn(n, k, device=device).half()
     out = torch.empty(m, n, dtype=torch.float16, device=device)
-    Matmul()(m, n, k, a, w, out)
+    Matmul()(a, w, out)
     torch.testing.assert_close(out, (a.float() @ w.float().T).half(), rtol=1e-3, atol=1e-3)
 
 

@@ -3,23 +3,21 @@
 import torch
 
 import warploom as wl
-from warploom import float16, int32
 from warploom.pipeline import Ring
 
 TARGETS = ["sm_90a"]
 
 
 class Matmul(wl.Script):
-    def __call__(self, m: int32, n: int, k: int, a_ptr: ~float16, w_ptr: ~float16, out_ptr: ~float16):
+    def __call__(self, a: wl.GlobalTensor, w: wl.GlobalTensor, out: wl.GlobalTensor) -> None:
+        (m, n), k = out.shape, a.shape[1]
         block_m, block_n, block_k, stages = 128, 256, 64, 4
         self.attrs.blocks = [wl.cdiv(m, block_m), wl.cdiv(n, block_n)]
         self.attrs.warps = 12
-        a, w = self.global_view(a_ptr, shape=[m, k]), self.global_view(w_ptr, shape=[n, k])
-        out = self.global_view(out_ptr, shape=[m, n])
         top, left = self.blockIdx.x * block_m, self.blockIdx.y * block_n
 
         ring = Ring(stages, consumer_warps=8)
-        a_tiles, w_tiles = ring.tiles(float16, [block_m, block_k]), ring.tiles(float16, [block_n, block_k])
+        a_tiles, w_tiles = ring.tiles(a.dtype, [block_m, block_k]), ring.tiles(w.dtype, [block_n, block_k])
 
         with self.warp_group(8, 4):
             self.set_registers(40)  # registers move between whole warpgroups, so the producer brings three idle warps
@@ -42,14 +40,14 @@ class Matmul(wl.Script):
                     ring.release(previous)
                 previous = stage
             total.wait()
-            self.store_global(out, total.read().to(float16), offsets=[top, left])
+            self.store_global(out, total.read().to(out.dtype), offsets=[top, left])
 
 
 def main(device: str) -> None:
     m, n, k = 150, 264, 328
     a, w = torch.randn(m, k, device=device).half(), torch.randn(n, k, device=device).half()
     out = torch.empty(m, n, dtype=torch.float16, device=device)
-    Matmul()(m, n, k, a, w, out)
+    Matmul()(a, w, out)
     torch.testing.assert_close(out, (a.float() @ w.float().T).half(), rtol=1e-3, atol=1e-3)
 
 

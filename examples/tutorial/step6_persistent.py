@@ -1,28 +1,28 @@
 """A block stays on each multiprocessor and takes tile after tile, so loads and stores overlap the products."""
 
+from collections.abc import Iterator
+
 import torch
 
 import warploom as wl
-from warploom import float16, int32
 from warploom.pipeline import DeferredOutbox, Ring, banded_tile
 
 TARGETS = ["sm_90a"]
 
 
 class Matmul(wl.Script):
-    def __call__(self, m: int32, n: int, k: int, a_ptr: ~float16, w_ptr: ~float16, out_ptr: ~float16):
+    def __call__(self, a: wl.GlobalTensor, w: wl.GlobalTensor, out: wl.GlobalTensor) -> None:
+        (m, n), k = out.shape, a.shape[1]
         block_m, block_n, block_k, stages = 128, 256, 64, 4
         rows, columns = wl.cdiv(m, block_m), wl.cdiv(n, block_n)
         self.attrs.blocks = min(rows * columns, self.target.sms)
         self.attrs.warps = 12
-        a, w = self.global_view(a_ptr, shape=[m, k]), self.global_view(w_ptr, shape=[n, k])
-        out = self.global_view(out_ptr, shape=[m, n])
 
         ring = Ring(stages, consumer_warps=8)
-        a_tiles, w_tiles = ring.tiles(float16, [block_m, block_k]), ring.tiles(float16, [block_n, block_k])
-        staging = self.shared_tensor(dtype=float16, shape=[2, 2, 64, 64])  # two buffers for each consumer
+        a_tiles, w_tiles = ring.tiles(a.dtype, [block_m, block_k]), ring.tiles(w.dtype, [block_n, block_k])
+        staging = self.shared_tensor(dtype=out.dtype, shape=[2, 2, 64, 64])  # two buffers for each consumer
 
-        def corners():
+        def corners() -> Iterator[tuple[wl.int32, wl.int32]]:
             for tile in range(self.blockIdx.x, rows * columns, self.gridDim.x):
                 row, column = banded_tile(tile, rows, columns, band=16)
                 yield row * block_m, column * block_n
@@ -51,11 +51,13 @@ class Matmul(wl.Script):
                     if depth > 0:
                         ring.release(previous)
                     previous = stage
-                    outbox.send_next()  # a piece of the last tile leaves while this product runs
+                    with self.region("send"):
+                        outbox.send_next()  # a piece of the last tile leaves while this product runs
                 total.wait()
                 ring.release(previous)
-                outbox.send_rest()
-                outbox.put(total.read().to(float16), top + consumer * 64, left)
+                with self.region("epilogue"):
+                    outbox.send_rest()
+                    outbox.put(total.read().to(out.dtype), top + consumer * 64, left)
             outbox.close()
 
 
@@ -63,7 +65,7 @@ def main(device: str) -> None:
     m, n, k = 150, 264, 328
     a, w = torch.randn(m, k, device=device).half(), torch.randn(n, k, device=device).half()
     out = torch.empty(m, n, dtype=torch.float16, device=device)
-    Matmul()(m, n, k, a, w, out)
+    Matmul()(a, w, out)
     torch.testing.assert_close(out, (a.float() @ w.float().T).half(), rtol=1e-3, atol=1e-3)
 
 

@@ -1,5 +1,7 @@
 """A tile language, compiler, simulator and GEMM library for GPU tensor cores."""
 
+from typing import TYPE_CHECKING, Any, TypeAlias
+
 from warploom import layout, nn, pipeline
 from warploom.dtypes import (
     bfloat16,
@@ -34,9 +36,74 @@ from warploom.errors import (
 )
 from warploom.lang.builtins import Class
 from warploom.lang.values import RegisterTensor, cdiv
-from warploom.lang.views import GlobalTensor, SharedTensor
+from warploom.lang.views import SharedTensor
 from warploom.nn import convert_model, from_pretrained, parallelize_model, quantize_model, warm_up
 from warploom.ops import compat, fp8_linear, linear, matmul, tuning
 from warploom.quant import Fp8Weight, Int4Weight, load_weight, quantize, save_weight
 from warploom.runtime.modes import dependent_launch, simulate
 from warploom.runtime.script import Script, autotune
+
+if TYPE_CHECKING:
+    from warploom.lang import views
+
+    # A kernel's body gets a view, whose attributes are checked. `Any` lets its caller pass a torch tensor.
+    GlobalTensor: TypeAlias = views.GlobalTensor | Any
+else:
+    from warploom.lang.views import GlobalTensor
+
+__all__ = [
+    "CheckpointError",
+    "Class",
+    "CompileError",
+    "DeadlockError",
+    "Error",
+    "Fp8Weight",
+    "GlobalTensor",
+    "Int4Weight",
+    "MemoryAccessError",
+    "RaceError",
+    "RegisterTensor",
+    "Script",
+    "SharedTensor",
+    "SimulationError",
+    "autotune",
+    "bfloat16",
+    "boolean",
+    "cdiv",
+    "compat",
+    "convert_model",
+    "dependent_launch",
+    "float8_e4m3fn",
+    "float8_e4m3fnuz",
+    "float8_e5m2",
+    "float8_e5m2fnuz",
+    "float16",
+    "float32",
+    "float64",
+    "fp8_linear",
+    "from_pretrained",
+    "int4",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "layout",
+    "linear",
+    "load_weight",
+    "matmul",
+    "nn",
+    "parallelize_model",
+    "pipeline",
+    "quantize",
+    "quantize_model",
+    "save_weight",
+    "simulate",
+    "tuning",
+    "uint4",
+    "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
+    "void_p",
+    "warm_up",
+]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import ml_dtypes
 import numpy as np
@@ -53,27 +53,28 @@ class PointerType:
         return "void_p" if self.element is None else f"~{self.element}"
 
 
-# Declared as Any so that type checkers accept them as the annotations of kernel parameters.
-boolean: Any = DataType("boolean", 8, "bool", np.bool_)
-int4: Any = DataType("int4", 4, "int", np.int8)
-int8: Any = DataType("int8", 8, "int", np.int8)
-int16: Any = DataType("int16", 16, "int", np.int16)
-int32: Any = DataType("int32", 32, "int", np.int32)
-int64: Any = DataType("int64", 64, "int", np.int64)
-uint4: Any = DataType("uint4", 4, "uint", np.uint8)
-uint8: Any = DataType("uint8", 8, "uint", np.uint8)
-uint16: Any = DataType("uint16", 16, "uint", np.uint16)
-uint32: Any = DataType("uint32", 32, "uint", np.uint32)
-uint64: Any = DataType("uint64", 64, "uint", np.uint64)
-float8_e4m3fn: Any = DataType("float8_e4m3fn", 8, "float", ml_dtypes.float8_e4m3fn)
-float8_e5m2: Any = DataType("float8_e5m2", 8, "float", ml_dtypes.float8_e5m2)
-float8_e4m3fnuz: Any = DataType("float8_e4m3fnuz", 8, "float", ml_dtypes.float8_e4m3fnuz)
-float8_e5m2fnuz: Any = DataType("float8_e5m2fnuz", 8, "float", ml_dtypes.float8_e5m2fnuz)
-float16: Any = DataType("float16", 16, "float", np.float16)
-bfloat16: Any = DataType("bfloat16", 16, "float", ml_dtypes.bfloat16)
-float32: Any = DataType("float32", 32, "float", np.float32)
-float64: Any = DataType("float64", 64, "float", np.float64)
-void_p: Any = PointerType(None)
+# These are values, and also annotate kernels. Both mypy and pyright let an alias that they cannot read be either.
+# mypy: disable-error-code="valid-type"
+boolean: TypeAlias = DataType("boolean", 8, "bool", np.bool_)
+int4: TypeAlias = DataType("int4", 4, "int", np.int8)
+int8: TypeAlias = DataType("int8", 8, "int", np.int8)
+int16: TypeAlias = DataType("int16", 16, "int", np.int16)
+int32: TypeAlias = DataType("int32", 32, "int", np.int32)
+int64: TypeAlias = DataType("int64", 64, "int", np.int64)
+uint4: TypeAlias = DataType("uint4", 4, "uint", np.uint8)
+uint8: TypeAlias = DataType("uint8", 8, "uint", np.uint8)
+uint16: TypeAlias = DataType("uint16", 16, "uint", np.uint16)
+uint32: TypeAlias = DataType("uint32", 32, "uint", np.uint32)
+uint64: TypeAlias = DataType("uint64", 64, "uint", np.uint64)
+float8_e4m3fn: TypeAlias = DataType("float8_e4m3fn", 8, "float", ml_dtypes.float8_e4m3fn)
+float8_e5m2: TypeAlias = DataType("float8_e5m2", 8, "float", ml_dtypes.float8_e5m2)
+float8_e4m3fnuz: TypeAlias = DataType("float8_e4m3fnuz", 8, "float", ml_dtypes.float8_e4m3fnuz)
+float8_e5m2fnuz: TypeAlias = DataType("float8_e5m2fnuz", 8, "float", ml_dtypes.float8_e5m2fnuz)
+float16: TypeAlias = DataType("float16", 16, "float", np.float16)
+bfloat16: TypeAlias = DataType("bfloat16", 16, "float", ml_dtypes.bfloat16)
+float32: TypeAlias = DataType("float32", 32, "float", np.float32)
+float64: TypeAlias = DataType("float64", 64, "float", np.float64)
+void_p: TypeAlias = PointerType(None)
 
 BY_NAME = {name: value for name, value in list(globals().items()) if isinstance(value, DataType)}
 

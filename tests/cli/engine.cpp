@@ -32,14 +32,21 @@ template <class T> int count_wrong(const T* result, const std::vector<float>& ex
 
 void show(const char* what, const char* error) { printf("%s: %s\n", what, error ? error : "ok"); }
 
-void multiply(int m, cudaStream_t stream) {
-  const int n = 264, k = 328;
-  auto a = small_integers<__half>(m * k), b = small_integers<__half>(k * n);
+// The rows of `a` are `pitch` elements apart, and its columns `step`.
+const char* matmul(int64_t m, int64_t n, int64_t k, void* a, void* b, void* c, int64_t pitch, int64_t step = 1,
+                   cudaStream_t stream = nullptr) {
+  const int64_t a_shape[] = {m, k}, b_shape[] = {k, n}, c_shape[] = {m, n}, a_strides[] = {pitch, step}, packed[] = {n, 1};
+  return engine_matmul(a, a_shape, a_strides, b, b_shape, packed, c, c_shape, packed, stream);
+}
+
+void multiply(int m, int n, int k, cudaStream_t stream) {
+  const int pitch = k + 16;
+  auto a = small_integers<__half>(m * pitch), b = small_integers<__half>(k * n);
   std::vector<float> expected(m * n);
   for (int i = 0; i < m * n; ++i)
-    for (int j = 0; j < k; ++j) expected[i] += float(a[i / n * k + j]) * float(b[j * n + i % n]);
+    for (int j = 0; j < k; ++j) expected[i] += float(a[i / n * pitch + j]) * float(b[j * n + i % n]);
   __half* c = on_device(std::vector<__half>(m * n));
-  show("matmul", engine_matmul(m, on_device(a), on_device(b), c, stream));
+  show("matmul", matmul(m, n, k, on_device(a), on_device(b), c, pitch, 1, stream));
   printf("%d wrong\n", count_wrong(c, expected));
 }
 
@@ -62,9 +69,13 @@ void sum_columns(int rows, cudaStream_t stream) {
 int main(int count, char**) {
   if (count == 1) {
     char* somewhere = (char*)4096;
-    show("no rows", engine_matmul(0, nullptr, nullptr, nullptr, nullptr));
-    show("misaligned", engine_matmul(8, somewhere, somewhere + 2, somewhere, nullptr));
-    show("negative", engine_matmul(-500, somewhere, somewhere, somewhere, nullptr));
+    show("no rows", engine_column_sums(nullptr, 0, 1, nullptr, nullptr, nullptr));
+    show("negative", engine_column_sums(somewhere, -500, 1, somewhere, somewhere, nullptr));
+    show("misaligned", matmul(8, 8, 8, somewhere, somewhere + 2, somewhere, 8));
+    show("empty", matmul(0, 8, 8, somewhere, somewhere, somewhere, 8));
+    show("ragged", matmul(8, 8, 12, somewhere, somewhere, somewhere, 16));
+    show("odd pitch", matmul(8, 8, 8, somewhere, somewhere, somewhere, 9));
+    show("strided", matmul(8, 8, 8, somewhere, somewhere, somewhere, 16, 2));
     show("odd", engine_column_sums(somewhere, 3, 1, somewhere, somewhere, nullptr));
     show("no workspace", engine_column_sums(somewhere, 4, 1, somewhere, nullptr, nullptr));
     printf("workspace: %zu\n", engine_column_sums_workspace_bytes(6, 1));
@@ -72,6 +83,6 @@ int main(int count, char**) {
   }
   cudaStream_t stream;
   cudaStreamCreate(&stream);
-  for (int m : {150, 1, 700}) multiply(m, stream);
+  for (int m : {150, 1, 700}) multiply(m, m == 1 ? 8 : 264, m == 700 ? 64 : 328, stream);
   sum_columns(10, stream);
 }

@@ -117,3 +117,27 @@ def test_progress_shows_on_a_terminal():
     with open(ours, "rb", buffering=0) as terminal:
         assert b"VectorAdd: blocks" in terminal.read(1 << 16)
     assert done.returncode == 0 and done.stdout.endswith(b"1 passed\n")
+
+
+ROWS = Path(__file__).with_name("scaled_rows.py").read_text() + "\nassert __name__ != '__main__'\n"
+
+
+def test_calls_from_the_command_line(check):
+    calls = "scaled(float16[3, 20], float32[3])", "Scale(columns=4)(Rows(int8[3:64, 5:2], None), bfloat16[5, 3].T, 1)"
+    status, output = check("--all-candidates", *(f"--call={call}" for call in calls), text=ROWS)
+    assert status == 0 and output.endswith("3 passed\n")
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        ("scaled(float16[3", "cannot read 'scaled(float16[3'"),
+        ("scaled(float16[3, -1], None)", "SIZE or SIZE:STRIDE"),
+        ("scaled(half[3], None)", "name 'half' is not defined"),
+        ("Scale()(float16[3, 4], float16[3, 4], 1)", "`x` must be a Rows(values, scales)"),
+        ("Scale()", "calls no kernel"),
+    ],
+)
+def test_a_mistaken_call_is_explained(check, call, message):
+    status, output = check("--call", call, text=ROWS)
+    assert status == 1 and message in output

@@ -1,3 +1,4 @@
+import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -47,11 +48,31 @@ def test_header_is_c_and_follows_the_kernel_s_signature(exported):
     assert "width=32" in header.read_text()
 
 
+def test_a_tensor_brings_its_shape_and_strides_and_a_none_nothing(tmp_path):
+    call = "Scale()(Rows(float16[8, 64].T, None), float32[64:16, 8], 2.0)"
+    assert export(HERE / "scaled_rows.py", "--call", call, "-o", tmp_path).exit_code == 0
+    header = tmp_path / "warploom_scale.h"
+    subprocess.run(
+        ["cc", "-std=c99", "-Wall", "-Werror", "-fsyntax-only", "-include", header, "-xc", "/dev/null"], check=True
+    )
+    assert re.findall(r"^    (.*?),  //", header.read_text(), re.MULTILINE) == [
+        "const void* x_values, const int64_t x_values_shape[2], const int64_t x_values_strides[2]",
+        "void* out, const int64_t out_shape[2], const int64_t out_strides[2]",
+        "float factor",
+    ]
+    assert "x.scales=None" in header.read_text() and "[64, 8] with strides [16, 1]" in header.read_text()
+    assert "`x_values_strides[0]` must be 1" in header.with_suffix(".cu").read_text()
+
+
 def test_launcher_refuses_what_the_kernel_was_not_built_for(engine):
     lines = subprocess.run([engine], capture_output=True, text=True, check=True).stdout.splitlines()
     answers = dict(line.split(": ", 1) for line in lines)
     assert answers["no rows"] == "ok"
-    assert answers["misaligned"] == "`b_ptr` must be aligned to 16 bytes"
+    assert answers["misaligned"] == "`b` must be aligned to 16 bytes"
+    assert answers["empty"].startswith("`a_shape[0]` must be from 1 to")
+    assert answers["ragged"].startswith("`a_shape[1]` must be a multiple of 8")
+    assert answers["odd pitch"].startswith("`a_strides[0]` must be a multiple of 8")
+    assert answers["strided"] == "`a_strides[1]` must be 1"
     assert "grid" in answers["negative"] and "assumes that (rows & 1) == 0" in answers["odd"]
     assert "`workspace`" in answers["no workspace"] and answers["workspace"] == str(256 + 6 * 32 * 4)
 

@@ -5,21 +5,28 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from warploom.cli.scripts import UserScript, each_kernel, settings, watching
-from warploom.codegen.launcher import Parameter, print_launcher
-from warploom.dtypes import DataType, PointerType
+from warploom.codegen.launcher import Axes, Parameter, print_launcher
+from warploom.dtypes import DataType, PointerType, int64
 from warploom.errors import ArgumentError
-from warploom.lang.parameters import Scalars
+from warploom.ir.expr import Var
+from warploom.lang.parameters import Form, Scalars, leaves
+from warploom.lang.views import GlobalTensor
 from warploom.runtime.built import BuiltKernel
 from warploom.runtime.call import Call
-from warploom.sim.program import program_of
 
 
 def run(
-    script: UserScript, target: str | None, only: str | None, dry: bool, prefix: str, folder: Path,
+    script: UserScript,
+    target: str | None,
+    only: str | None,
+    dry: bool,
+    prefix: str,
+    folder: Path,
     say: Callable[[str], None],
-) -> None:  # fmt: skip
+) -> None:
     if not re.fullmatch(r"[a-z][a-z0-9]*(_[a-z0-9]+)*", prefix):
         raise ArgumentError(f"--prefix starts a C function's name, so it is like `my_engine`; got {prefix!r}")
     folder = folder.resolve()  # the script may change directory
@@ -47,18 +54,25 @@ def _notes(call: Call) -> list[str]:
 
 
 def _parameters(call: Call, built: BuiltKernel) -> Iterator[Parameter]:
-    """In the order of `__call__`, less the constants, and with a scalar for each item of a tuple."""
+    """In the order of `__call__`, less the constants and Nones, and with one for each item of a tuple."""
     kernel = built.kernel
-    scalars, pointers = zip(kernel.scalars, call.arguments.scalars), iter(kernel.pointers)
-    for (name, kind), known in zip(call.types.items(), call.arguments.known, strict=True):
-        if isinstance(kind, PointerType):
-            pointer, tensor = next(pointers), call.arguments.tensors[name]
+    scalars, pointers = zip(kernel.scalars, call.arguments.scalars, strict=False), enumerate(kernel.pointers)
+    for name, kind, known in leaves(call.types, call.arguments.known):
+        if isinstance(kind, PointerType) or kind is GlobalTensor:
+            (position, pointer), tensor = next(pointers), call.arguments.tensors[name]
             dtype = str(tensor.dtype).removeprefix("torch.")
-            note = f"{dtype}, aligned to {known} bytes; in the script, {list(tensor.shape)}"
-            strides = "" if tensor.is_contiguous() else f" with strides {list(tensor.stride())}"
-            yield Parameter(pointer, note + strides, pointer in program_of(kernel).outputs)
+            note = f"{dtype}, aligned to {pointer.divisor} bytes; in the script, {list(tensor.shape)}"
+            note += "" if tensor.is_contiguous() else f" with strides {list(tensor.stride())}"
+            axes = _axes(name, known, scalars) if kind is GlobalTensor and known.rank else None
+            yield Parameter(pointer, note, position in built.written, axes)
         elif isinstance(kind, DataType | Scalars):
             for _ in range(known if isinstance(kind, Scalars) else 1):
                 var, value = next(scalars)
                 bits = f"the bits of a {var.dtype}; " * (var.dtype.is_float and var.dtype.bits < 32)
                 yield Parameter(var, f"{bits}in the script, {value}")
+
+
+def _axes(name: str, form: Form, scalars: Iterator[tuple[Var, Any]]) -> Axes:
+    sizes = [next(scalars)[0] for _ in range(form.rank)]
+    strides = [None if axis == form.contiguous else next(scalars)[0] for axis in range(form.rank)]
+    return Axes(Var(f"{name}_shape", int64), Var(f"{name}_strides", int64), sizes, strides)

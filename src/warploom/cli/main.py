@@ -98,6 +98,10 @@ Sms = Annotated[int | None, typer.Option(min=1, help="The chip's multiprocessors
 OneTarget = Annotated[str, typer.Option("--target", "-t", help="The GPU to compile for.")]
 Only = Annotated[str | None, typer.Option("--kernel", help="Only the kernels of this class.")]
 Dry = Annotated[bool, typer.Option("--dry-run", help="Compile without simulating, as large tensors need.")]
+Calls = Annotated[
+    list[str] | None,
+    typer.Option("--call", help="Import the script and make this call, as in 'Add()(float16\\[8, 64], None)'."),
+]
 Folder = Annotated[Path, typer.Option("--output", "-o", file_okay=False, help="The folder to write in.")]
 
 
@@ -113,10 +117,11 @@ def check_command(
         bool, typer.Option("--all-candidates", help="Check every tuning candidate, and that their results agree.")
     ] = False,
     sms: Sms = None,
+    calls: Calls = None,
 ) -> None:
     """Run a script with its kernels on the simulator, which finds races, deadlocks and bad accesses."""
     names = [name for target in targets or ["sm_90a"] for name in (MAIN_TARGETS if target == "all" else [target])]
-    if not check.Check(all_candidates, typer.echo).run(UserScript(file, arguments or (), sms), names):
+    if not check.Check(all_candidates, typer.echo).run(UserScript(file, arguments or (), sms, calls or ()), names):
         raise typer.Exit(1)
 
 
@@ -129,9 +134,10 @@ def explain_command(
     only: Only = None,
     dry: Dry = False,
     sms: Sms = None,
+    calls: Calls = None,
 ) -> None:
     """Write an HTML page for each kernel that a script calls: its C++, layouts, resources and timeline."""
-    explain.run(UserScript(file, arguments or (), sms), target, only, dry, folder, typer.echo)
+    explain.run(UserScript(file, arguments or (), sms, calls or ()), target, only, dry, folder, typer.echo)
 
 
 @app.command("export")
@@ -144,9 +150,10 @@ def export_command(
     prefix: Annotated[str, typer.Option(help="How the names of the functions and files start.")] = "warploom",
     dry: Dry = False,
     sms: Sms = None,
+    calls: Calls = None,
 ) -> None:
     """Write each kernel that a script calls as C++ source, with a C header and a launcher."""
-    export.run(UserScript(file, arguments or (), sms), target, only, dry, prefix, folder, typer.echo)
+    export.run(UserScript(file, arguments or (), sms, calls or ()), target, only, dry, prefix, folder, typer.echo)
 
 
 @app.command("profile")
@@ -162,13 +169,14 @@ def profile_command(
     only: Only = None,
     blocks: Annotated[int, typer.Option(min=1, help="How many blocks to watch, spread over the grid.")] = 8,
     events: Annotated[int, typer.Option(min=1, help="How many regions and waits to keep for each warp.")] = 4096,
+    calls: Calls = None,
 ) -> None:
     """Time each region and wait of a kernel on the GPU: a summary by warp role, and a trace for Perfetto."""
     profiler = profile.Profiler(only, blocks, events, folder, typer.echo)
-    if subject in SHAPES:
+    if subject in SHAPES and not calls:
         profiler.product(subject, arguments or ())
     else:
-        profiler.script(UserScript(Path(subject), arguments or ()))
+        profiler.script(UserScript(Path(subject), arguments or (), calls=calls or ()))
 
 
 @cache_app.callback(invoke_without_command=True)

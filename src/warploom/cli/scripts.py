@@ -19,6 +19,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from torch.overrides import TorchFunctionMode
 
 import warploom
+from warploom.cli.written_calls import WrittenCall
 from warploom.codegen.names import identifier
 from warploom.errors import ArgumentError, Error
 from warploom.runtime import modes
@@ -36,6 +37,7 @@ class UserScript:
     path: Path
     arguments: Sequence[str] = ()
     sms: int | None = None
+    calls: Sequence[str] = ()  # made in place of its own
 
     def run(self, target: str | None, on_call: Callable[[Call], None]) -> None:
         """With the tensors that it means for a GPU on the CPU."""
@@ -57,13 +59,16 @@ class UserScript:
 
     def run_as_it_is(self, on_call: Callable[[Call], None]) -> None:
         """As `python` would run it, but in this process."""
+        calls = [WrittenCall(text) for text in self.calls]
         with (
             modes.setting(modes.INTERCEPTOR, on_call),
             patch.object(sys, "argv", [str(self.path), *self.arguments]),
             patch.object(sys, "path", [str(self.path.resolve().parent), *sys.path]),
         ):
             try:
-                runpy.run_path(str(self.path), run_name="__main__")
+                names = runpy.run_path(str(self.path), run_name="<script>" if calls else "__main__")
+                for call in calls:
+                    call.make(names)
             except Error:
                 raise
             except SystemExit as ending:
@@ -74,7 +79,7 @@ class UserScript:
 
 
 def nothing_launched(caller: Path | str) -> Error:
-    return ArgumentError(f"{caller} calls no kernel: it must call each one, on small tensors, when it is run")
+    return ArgumentError(f"{caller} calls no kernel: it must call each one when it is run, or `--call` must")
 
 
 class _CpuForGpu(TorchFunctionMode):
@@ -89,8 +94,8 @@ class _CpuForGpu(TorchFunctionMode):
 
 
 def _users_traceback(error: Exception) -> str:
-    report = traceback.TracebackException.from_exception(error)
-    while report.stack and (report.stack[0].filename == __file__ or "runpy" in report.stack[0].filename):
+    report, ours = traceback.TracebackException.from_exception(error), str(Path(__file__).parent)
+    while report.stack and (report.stack[0].filename.startswith(ours) or "runpy" in report.stack[0].filename):
         del report.stack[0]
     return "".join(report.format()).rstrip()
 

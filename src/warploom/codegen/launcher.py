@@ -31,12 +31,23 @@ _TEMPLATES = jinja2.Environment(
     keep_trailing_newline=True,
 )
 _TEMPLATES.filters["comment"] = comment
+_TEMPLATES.globals["zip"] = zip
+
+
+class Axes(NamedTuple):
+    """A tensor's arrays in C, and the kernel's scalars that are read from them. The contiguous axis has no stride."""
+
+    shape_array: Var
+    strides_array: Var
+    sizes: Sequence[Var]
+    strides: Sequence[Var | None]
 
 
 class Parameter(NamedTuple):
     var: Var  # one of the kernel's scalars or pointers
     note: str
     written: bool = False
+    axes: Axes | None = None
 
 
 def print_launcher(kernel: Kernel, name: str, parameters: Sequence[Parameter], notes: Sequence[str]) -> dict[str, str]:
@@ -51,9 +62,15 @@ def print_launcher(kernel: Kernel, name: str, parameters: Sequence[Parameter], n
             raise CompileError(f"the launch of {kernel.name} depends on `{text}`, which only a GPU can compute")
         return text
 
+    def numbers(parameter: Parameter) -> list[str]:
+        """The declarations of a scalar, or of a tensor's shape and strides."""
+        if axes := parameter.axes:
+            return [f"const int64_t {c(array)}[{len(axes.sizes)}]" for array in (axes.shape_array, axes.strides_array)]
+        return [f"{_c_type(parameter.var.dtype)} {c(parameter.var)}"] * (parameter.var in kernel.scalars)
+
     def declaration(parameter: Parameter) -> str:
-        pointer = "void*" if parameter.written else "const void*"
-        return f"{pointer if parameter.var in kernel.pointers else _c_type(parameter.var.dtype)} {c(parameter.var)}"
+        pointer = f"{'const ' * (not parameter.written)}void* {c(parameter.var)}"
+        return ", ".join([pointer] * (parameter.var in kernel.pointers) + numbers(parameter))
 
     renamed = copy.copy(kernel)
     renamed.name = name.removeprefix("warploom_") + "_kernel"
@@ -65,7 +82,7 @@ def print_launcher(kernel: Kernel, name: str, parameters: Sequence[Parameter], n
         "api": "hip" if amd else "cuda",
         "suffix": "hip" if amd else "cu",
         "parameters": [(declaration(parameter), parameter) for parameter in parameters],
-        "scalars": [declaration(parameter) for parameter in parameters if parameter.var in kernel.scalars],
+        "scalars": [number for parameter in parameters for number in numbers(parameter)],
         "c": c,
         "on_host": on_host,
         "types": TYPES,
