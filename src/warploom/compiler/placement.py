@@ -40,6 +40,7 @@ def place_shared_memory(kernel: Kernel) -> None:
 
     limit = kernel.target.shared_bytes
     if end > limit:
+        kernel.shared_bytes = end
         listed = ", ".join(f"{size} for `{memory.name or 'a tile'}`" for memory, size in sizes.items())
         raise CompileError(
             f"the kernel needs {end} bytes of shared memory and {kernel.target} has {limit} ({listed}): "

@@ -68,6 +68,8 @@ class Kernel:
 
     shared_events: list[tuple[str, SharedMemory]] = field(default_factory=list)  # ("allocate" or "free", memory)
     shared_bytes: int = 0
+    stage_allowance: int | None = None  # the most bytes that a pipelined loop's stages may take
+    stage_bytes: int = 0  # the most that a loop took which could do with fewer stages
     threads_feed_gemm: bool = False  # tensor cores read, for a `gemm`, shared memory that threads wrote
     conversions: list[Remark] = field(default_factory=list)
     undefined: list[Span | None] = field(default_factory=list)  # register tiles that start without a value

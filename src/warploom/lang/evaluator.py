@@ -22,7 +22,7 @@ from warploom.ir import operators as op
 from warploom.ir.builder import Builder
 from warploom.ir.core import Block, If, Let
 from warploom.lang import mistakes, source
-from warploom.lang.bindings import CarriedList, Cell, Frame, cell_for, named, scalar, stored
+from warploom.lang.bindings import CarriedList, Cell, Frame, ScalarCell, cell_for, named, scalar, stored
 from warploom.lang.control import MAX_UNROLL, Range
 from warploom.lang.values import Scalar, Value, operate, select, to_expr
 
@@ -114,6 +114,23 @@ class Call:
         raise CompileError("in a kernel, a generator can only be the subject of a `for` statement")
 
 
+@dataclass
+class Enumerated(Call):
+    """`enumerate` of a generator, whose items are counted at run time."""
+
+    start: Any = 0
+
+    def run(self, on_yield: Callable[[Any], None] | None = None) -> Any:
+        count = ScalarCell("count", self.start)
+
+        def counted(item: Any) -> None:
+            assert on_yield is not None
+            on_yield((count.read(), item))
+            count.write(count.read() + 1)
+
+        return super().run(counted)
+
+
 class Evaluator:
     def __init__(self, builder: Builder, script: Any) -> None:
         self.builder, self.script = builder, script
@@ -194,6 +211,8 @@ class Evaluator:
             return function(callee, *args, **kwargs)
         if callee is super and not args:
             return super(self.frame.read("__class__"), self.frame.read("<first argument>"))
+        if callee is enumerate and args and type(args[0]) is Call:
+            return Enumerated(args[0].function, args[0].arguments, *args[1:], **kwargs)
         if callee is print:
             raise CompileError("`print` would run only while compiling: use `self.printf` or `self.print_tensor`")
         owner = getattr(callee, "__self__", None)

@@ -19,7 +19,7 @@ from warploom.isa.memory import ATOMIC_TYPES
 from warploom.lang import hardware
 from warploom.lang.arithmetic import TileArithmetic, deliver
 from warploom.lang.context import builder, constant_int, constant_shape, data_type, emit, expect, listed, one_of
-from warploom.lang.places import Mask, box, elements, must_broadcast
+from warploom.lang.places import Mask, Offsets, box, elements, must_broadcast
 from warploom.lang.values import Int, Operand, RegisterTensor, Scalar, coerce, index_expr
 from warploom.lang.views import GlobalTensor, Pointer, SharedTensor, load, same_type
 from warploom.layout.register import RegisterLayout
@@ -39,6 +39,16 @@ def _sizes(shape: Sequence[Int]) -> tuple[Expr, ...]:
     if any(size.bounds[1] < 0 for size in sizes):
         raise CompileError(f"a view's sizes cannot be negative, as in {shape}: pass the size as an argument")
     return sizes
+
+
+def fit_stages(wanted: int, stage_bytes: int, room: int) -> int:
+    """How many stages a loop may have. If they leave too little for what comes later, the kernel is traced again."""
+    kernel = builder().kernel
+    room = room if kernel.stage_allowance is None else min(room, kernel.stage_allowance)
+    stages = max(1, min(wanted, room // stage_bytes))
+    if stages > 1:
+        kernel.stage_bytes = max(kernel.stage_bytes, stages * stage_bytes)
+    return stages
 
 
 def _filled(window: Window, fill: Operand | None) -> RegisterTensor:
@@ -152,7 +162,7 @@ class Memory(TileArithmetic):
         self,
         src: GlobalTensor,
         *,
-        offsets: Sequence[Int],
+        offsets: Offsets,
         shape: Sequence[int] | None = None,
         dims: Sequence[int] | None = None,
         rows: RegisterTensor | None = None,
@@ -173,7 +183,7 @@ class Memory(TileArithmetic):
         dst: GlobalTensor,
         src: RegisterTensor,
         *,
-        offsets: Sequence[Int],
+        offsets: Offsets,
         dims: Sequence[int] | None = None,
         rows: RegisterTensor | None = None,
         mask: Mask | None = None,
@@ -185,7 +195,7 @@ class Memory(TileArithmetic):
     def gather(
         self,
         src: GlobalTensor,
-        indices: Sequence[RegisterTensor | Int],
+        indices: Offsets,
         *,
         mask: Mask | None = None,
         fill: Operand | None = None,
@@ -197,7 +207,7 @@ class Memory(TileArithmetic):
         self,
         dst: GlobalTensor,
         src: RegisterTensor,
-        indices: Sequence[RegisterTensor | Int],
+        indices: Offsets,
         *,
         mask: Mask | None = None,
     ) -> None:
@@ -206,7 +216,7 @@ class Memory(TileArithmetic):
         emit(tiles.StoreTile, elements(dst, indices, mask, src.shape), src.expr)
 
     def atomic_add(
-        self, dst: GlobalTensor, src: RegisterTensor, *, offsets: Sequence[Int], dims: Sequence[int] | None = None
+        self, dst: GlobalTensor, src: RegisterTensor, *, offsets: Offsets, dims: Sequence[int] | None = None
     ) -> None:
         """Adds a tile to global memory, each element atomically."""
         same_type(expect(src, RegisterTensor, "src"), expect(dst, GlobalTensor, "dst"))
@@ -248,7 +258,7 @@ class Memory(TileArithmetic):
         self,
         src: GlobalTensor,
         dst: SharedTensor,
-        offsets: Sequence[Int],
+        offsets: Offsets,
         dims: Sequence[int] | None = None,
         evict: str | None = None,
         check_bounds: bool = True,

@@ -20,10 +20,12 @@ from warploom.lang.views import GlobalTensor, Pointer
 from warploom.targets import Target
 
 
-def trace(function: Any, instance: Any, known: Sequence[Any], target: Target) -> Kernel:
+def trace(
+    function: Any, instance: Any, known: Sequence[Any], target: Target, stage_allowance: int | None = None
+) -> Kernel:
     """`known` has a constant's value, a tensor's `Form`, a pointer's alignment in bytes, a tuple's length, None for a
     scalar, and a tuple of such for a NamedTuple."""
-    kernel = Kernel(type(instance).__name__, target)
+    kernel = Kernel(type(instance).__name__, target, stage_allowance=stage_allowance)
     parameters = zip(parameter_types(function).items(), known, strict=True)
     arguments = [_declare(kernel, name, kind, fact) for (name, kind), fact in parameters]
 

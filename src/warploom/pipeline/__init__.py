@@ -1,7 +1,7 @@
 """Building blocks for kernels, written in the kernel language."""
 
 from warploom.pipeline.epilogue import Epilogue
-from warploom.pipeline.loop import Load, pipelined
+from warploom.pipeline.loop import Load, PageTable, pipelined
 from warploom.pipeline.outbox import DeferredOutbox, Outbox
 from warploom.pipeline.ring import Cursor, Ring
 from warploom.pipeline.schedule import banded_tile, chiplet_order
@@ -13,6 +13,7 @@ __all__ = [
     "Epilogue",
     "Load",
     "Outbox",
+    "PageTable",
     "Ring",
     "banded_tile",
     "chiplet_order",

@@ -6,9 +6,12 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from warploom.compiler.tensor_maps import can_describe
 from warploom.errors import CompileError
 from warploom.lang.builtins import Class
-from warploom.lang.context import constant_int
+from warploom.lang.context import axis_of, builder, constant_int
+from warploom.lang.memory import fit_stages
+from warploom.lang.values import Int, RegisterTensor
 from warploom.lang.views import GlobalTensor, SharedTensor
 from warploom.pipeline.ring import Ring
 
@@ -16,15 +19,28 @@ Tiles = list[SharedTensor]
 BARRIER_BYTES = 16  # for each stage
 
 
+class PageTable(NamedTuple):
+    """Makes one sequence of `length` rows out of the pages along a view's first axis: those that `pages` lists."""
+
+    pages: GlobalTensor
+    length: Int
+
+
 class Load(NamedTuple):
-    """A matrix of this shape on the last two axes of a view, at `offsets(step)`."""
+    """A matrix of this shape at `offsets(step)`, along the view's axes `dims`: by default the last two.
+
+    `rows` chooses its rows, as in `load_global`: a tile of indices, or a function from the step to one. With a
+    `PageTable`, `offsets` and `dims` leave out the axis of pages, and the offset of the rows counts along the sequence.
+    """
 
     view: GlobalTensor
     shape: Sequence[int]
-    offsets: Callable[[Any], Sequence[Any]]
+    offsets: Callable[[Int], Sequence[Int]]
+    dims: Sequence[int] | None = None
+    rows: RegisterTensor | Callable[[Int], RegisterTensor] | PageTable | None = None
 
 
-def pipelined(steps: Any, *loads: Load, stages: int = 4, dependent: bool = False, tma: bool = True) -> Iterator[Tiles]:
+def pipelined(steps: Int, *loads: Load, stages: int = 4, dependent: bool = False, tma: bool = True) -> Iterator[Tiles]:
     """Gives each step a shared tile for each load, while those of later steps are on their way.
 
     The body may read the tiles and start one `gemm` on them. After the loop all products are complete, the group is in
@@ -32,43 +48,64 @@ def pipelined(steps: Any, *loads: Load, stages: int = 4, dependent: bool = False
     `wait_for_previous_kernel` and ends with `allow_next_kernel`. Without `tma` it does not use the copy engine, which
     takes longer to start than small tiles take to copy.
     """
-    yield from _Loop(steps, [_Operand(*load) for load in loads], stages, dependent, tma).run()
+    yield from _Loop(steps, [_Operand(load) for load in loads], stages, dependent, tma).run()
 
 
 class _Operand(Class):
     """A load, turned if need be so that rows in shared memory run along the view's contiguous axis."""
 
-    def __init__(self, view: GlobalTensor, shape: Sequence[int], offsets: Callable[[Any], Sequence[Any]]) -> None:
+    def __init__(self, load: Load) -> None:
+        view, shape, paged = load.view, load.shape, isinstance(load.rows, PageTable)
         if len(shape) != 2:
             raise CompileError(f"a pipelined load is a matrix, not a tile of shape {list(shape)}")
-        contiguous, rank = view.contiguous_axis, len(view.shape)
-        self.source, self.offsets, self.turned = view, offsets, contiguous == rank - 2
-        self.dims = [rank - 1, rank - 2] if self.turned else [rank - 2, rank - 1]
+        dims = [paged + axis_of(dim, len(view.shape) - paged) for dim in load.dims or (-2, -1)]
+        self.load, self.source, self.turned = load, view, load.rows is None and view.contiguous_axis == dims[0]
+        self.dims = dims[::-1] if self.turned else dims
         self.shape = list(shape[::-1] if self.turned else shape)
         self.nbytes = math.prod(shape) * view.dtype.nbytes
         whole_pieces = self.shape[1] * view.dtype.nbytes % 16 == 0
-        self.aligned = view.aligned and contiguous == self.dims[1] and whole_pieces
-        self.suits_tma = self.aligned and view.suits_tma and self.nbytes % 128 == 0
+        self.aligned = view.aligned and view.contiguous_axis == self.dims[-1] and whole_pieces
+        described = can_describe(builder().kernel, view.window([0] * len(view.shape), self.shape, self.dims))
+        self.suits_tma = self.aligned and view.suits_tma and described and self.nbytes % 128 == 0 and load.rows is None
 
     def as_declared(self, tile: SharedTensor) -> SharedTensor:
         return tile.transpose() if self.turned else tile
 
-    def place(self, step: Any) -> dict[str, Any]:
-        return {"src": self.source, "offsets": self.offsets(step), "dims": self.dims}
+    def place(self, step: Int) -> dict[str, Any]:
+        """The arguments that say where the step's tile lies."""
+        rows = self.load.rows
+        place = {"src": self.source, "offsets": self.load.offsets(step), "dims": self.dims}
+        if rows is None:
+            return place
+        if isinstance(rows, PageTable):
+            return {**place, **self._paged(rows, place["offsets"])}
+        return {**place, "rows": rows if isinstance(rows, RegisterTensor) else rows(step)}
+
+    def _paged(self, table: PageTable, offsets: Any) -> dict[str, Any]:
+        if len(table.pages.shape) != 1 or len(offsets) != len(self.source.shape) - 1:
+            raise CompileError(
+                "a paged load takes one row of a page table, and an offset for each axis of its view but the first"
+            )
+        axis, page_size = self.dims[0] - 1, self.source.shape[self.dims[0]]
+        positions = offsets[axis] + self.arange(self.shape[0])
+        pages = self.gather(table.pages, [positions // page_size])
+        listed = (positions >= 0) & (positions < table.length) & (positions // page_size < table.pages.shape[0])
+        slots = self.where(listed, positions % page_size, -1)
+        return {"offsets": [pages, *offsets[:axis], 0, *offsets[axis + 1 :]], "rows": slots}
 
 
 class _Loop(Class):
-    def __init__(self, steps: Any, operands: list[_Operand], stages: int, dependent: bool, tma: bool) -> None:
+    def __init__(self, steps: Int, operands: list[_Operand], stages: int, dependent: bool, tma: bool) -> None:
         if not operands:
             raise CompileError("a pipelined loop needs at least one `Load`")
         self.steps, self.operands, self.dependent = steps, operands, dependent
-        aligned = all(operand.aligned for operand in operands)
+        copyable = self.target.has("cp.async") and all(operand.aligned for operand in operands)
         whole_warps = self.num_threads % self.target.warp_size == 0
         self.bulk = tma and whole_warps and self.target.has("tma") and all(operand.suits_tma for operand in operands)
         stage_bytes = sum(operand.nbytes for operand in operands) + BARRIER_BYTES * self.bulk
-        stages = max(1, min(constant_int(stages, "`stages`", 1), self.shared_bytes_left // stage_bytes))
-        self.asynchronous = aligned and self.target.has("cp.async") and stages > 1
-        self.stages = stages if self.bulk or self.asynchronous else min(stages, 2)
+        wanted = min(constant_int(stages, "`stages`", 1), stages if self.bulk or copyable else 2)
+        self.stages = fit_stages(wanted, stage_bytes, self.shared_bytes_left)
+        self.asynchronous = copyable and self.stages > 1
 
     def run(self) -> Iterator[Tiles]:
         if self.bulk:
@@ -94,10 +131,10 @@ class _Loop(Class):
         for tiles in self.tiles:
             self.free_shared(tiles)
 
-    def _stage(self, stage: Any) -> list[tuple[_Operand, SharedTensor]]:
+    def _stage(self, stage: Int) -> list[tuple[_Operand, SharedTensor]]:
         return [(operand, tiles[stage]) for operand, tiles in zip(self.operands, self.tiles, strict=True)]
 
-    def _consumed(self, stage: Any) -> Tiles:
+    def _consumed(self, stage: Int) -> Tiles:
         return [operand.as_declared(tile) for operand, tile in self._stage(stage)]
 
     def _follow_previous_kernel(self) -> None:
@@ -114,7 +151,7 @@ class _Loop(Class):
         writer, reader = ring.cursor(), ring.cursor()
         lag = min(1, self.stages - 1)
 
-        def fill(step: Any) -> None:
+        def fill(step: Int) -> None:
             with self.single_warp():
                 for stage, barrier in ring.fill(writer):
                     for operand, tile in self._stage(stage):
@@ -139,7 +176,7 @@ class _Loop(Class):
     def _by_async_copies(self) -> Iterator[Tiles]:
         """One barrier a step says both that this stage is full and that the last one is free."""
 
-        def fill(step: Any) -> None:
+        def fill(step: Int) -> None:
             if step < self.steps:
                 for operand, tile in self._stage(step % self.stages):
                     self.copy_async(dst=tile, **operand.place(step))

@@ -9,7 +9,7 @@ import torch
 
 from warploom.compiler.launch import plan_launch
 from warploom.compiler.passes import run_passes
-from warploom.errors import MemoryAccessError
+from warploom.errors import CompileError, MemoryAccessError
 from warploom.lang.trace import trace
 from warploom.runtime import modes
 from warploom.runtime.arguments import Arguments, as_buffer
@@ -25,11 +25,20 @@ class Candidate:
 
     def lower(self, known: tuple[Any, ...], target: Target) -> BuiltKernel:
         if (known, target) not in self.kernels:
-            script = self.make()
-            self.kernels[known, target] = BuiltKernel(
-                run_passes(trace(script._body, script, known, target)), script.strict
-            )
+            self.kernels[known, target] = self._fitted(known, target)
         return self.kernels[known, target]
+
+    def _fitted(self, known: tuple[Any, ...], target: Target, stage_allowance: int | None = None) -> BuiltKernel:
+        """A pipelined loop chooses its stages before the rest of the shared memory is known, so it may choose again."""
+        script = self.make()
+        kernel = trace(script._body, script, known, target, stage_allowance)
+        try:
+            return BuiltKernel(run_passes(kernel), script.strict)
+        except CompileError:
+            excess = kernel.shared_bytes - target.shared_bytes
+            if excess <= 0 or not kernel.stage_bytes:
+                raise
+        return self._fitted(known, target, kernel.stage_bytes - excess)
 
 
 def _scratch(built: BuiltKernel, sizes: Sequence[int], device: torch.device) -> list[torch.Tensor]:
