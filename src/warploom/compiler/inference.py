@@ -54,6 +54,9 @@ def _links(op: TileOp) -> Iterator[tuple[Tile, Tile, Rule]]:
             yield target, source, lambda layout: layout.repack(source.shape[-1])
         case tiles.Reduce(target, source):
             yield source, target, lambda layout: layout.collapse(target.shape)
+        case tiles.Scan(target, source):
+            yield source, target, lambda layout: layout
+            yield target, source, lambda layout: layout
 
 
 def _owners(operations: list[TileOp]) -> tuple[dict[Tile, Group], set[Tile]]:

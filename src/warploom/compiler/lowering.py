@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from warploom.compiler import bulk, registers, tensor_memory, transfers
+from warploom.compiler import bulk, registers, scans, tensor_memory, transfers
 from warploom.compiler.context import Lowering
 from warploom.compiler.products import WarpgroupPlan, plan_product
 from warploom.errors import CompileError
@@ -62,6 +62,7 @@ LOWERINGS: dict[type, Callable[[Lowering, Any], None]] = {
     tiles.Insert: registers.insert,
     tiles.Reinterpret: registers.reinterpret,
     tiles.Reduce: registers.reduce,
+    tiles.Scan: scans.scan,
     tiles.Item: registers.item,
     tiles.PrintTile: registers.print_tile,
     tiles.LoadTile: _load,

@@ -10,13 +10,13 @@ import numpy as np
 from warploom.compiler import transfers
 from warploom.compiler.context import Held, Lowering
 from warploom.compiler.transfers import convert, element_at
-from warploom.dtypes import float64, int32, int64, uint32
+from warploom.dtypes import DataType, float64, int32, int64, uint32, uint64
 from warploom.errors import CompileError
 from warploom.ir import tiles
 from warploom.ir.core import Let, Map
-from warploom.ir.expr import Element, Expr, apply, as_expr, cast, index, substitute
+from warploom.ir.expr import Element, Expr, Registers, apply, as_expr, bitcast, cast, index, substitute
 from warploom.ir.memory import Window
-from warploom.ir.operators import Operator
+from warploom.ir.operators import OR, SHL, SHR, Operator
 from warploom.isa.debug import Print
 from warploom.isa.memory import ShuffleXor
 from warploom.layout.register import NO_AXIS, Digit, RegisterLayout, local
@@ -114,11 +114,30 @@ def _fold(b: Lowering, held: Held, shape: tuple[int, ...], operator: Operator) -
     return Held(work, held.layout.collapse(shape))
 
 
+def within_shuffles(b: Lowering, dtype: DataType, place: int, size: int) -> int:
+    """How many values of a digit of the thread's number, from its low end, are lanes that can exchange this type."""
+    lanes = b.target.warp_size if b.group.is_whole(b.target.warp_size) and dtype.bits >= 32 else 1
+    return math.gcd(size, lanes // place) if lanes % place == 0 else 1
+
+
+def shuffled(b: Lowering, source: Registers, count: int, flip: int) -> Registers:
+    """The first `count` elements of the lane whose number differs in the bits of `flip`."""
+    other, i = b.declare("other", source.dtype, local(count)).registers, index(count)
+    if source.dtype.bits == 32:
+        b.emit(ShuffleXor(Element(other, i, uint32), Element(source, i, uint32), flip, count=count))
+        return other
+    halves, j = b.declare("halves", uint32, local(2 * count)).registers, index(2 * count)
+    b.fill(halves, cast(apply(SHR, bitcast(source[j // 2], uint64), cast(j % 2 * 32, uint64)), uint32))
+    theirs = shuffled(b, halves, 2 * count, flip)
+    low, high = (cast(theirs[i * 2 + half], uint64) for half in range(2))
+    b.fill(other, bitcast(apply(OR, low, apply(SHL, high, 32)), source.dtype))
+    return other
+
+
 def reduce(b: Lowering, op: tiles.Reduce) -> None:
     source, target, shape = b.held(op.source), b.held(op.target), op.target.shape
     partial = _fold(b, source, shape, op.operator)
     work, count = partial.registers, partial.layout.num_registers
-    lanes = b.target.warp_size if b.group.is_whole(b.target.warp_size) and work.dtype.bits == 32 else 1
 
     # Lanes combine by shuffles. What they cannot reach becomes a new first axis, of partial results.
     threads, place, parts = [], 1, 1
@@ -126,10 +145,9 @@ def reduce(b: Lowering, op: tiles.Reduce) -> None:
         if digit.axis == NO_AXIS or shape[digit.axis] > 1:
             threads.append(digit if digit.axis == NO_AXIS else digit._replace(axis=digit.axis + 1))
         else:
-            near = math.gcd(digit.size, lanes // place) if lanes % place == 0 else 1
+            near = within_shuffles(b, work.dtype, place, digit.size)
             for bit in range(near.bit_length() - 1):
-                other, i = b.declare("other", work.dtype, partial.layout).registers, index(count)
-                b.emit(ShuffleXor(Element(other, i, uint32), Element(work, i, uint32), place << bit, count=count))
+                other, i = shuffled(b, work, count, place << bit), index(count)
                 b.emit(Map(work[i], apply(op.operator, work[i], other[i]), count))
             threads += [Digit(NO_AXIS, near, 0), Digit(0, digit.size // near, parts)]
             parts *= digit.size // near

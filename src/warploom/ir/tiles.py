@@ -104,6 +104,14 @@ class Reduce(Producer):
 
 
 @dataclass(eq=False)
+class Scan(Producer):
+    """Gives each element the sum of those before it along an axis."""
+
+    source: Tile
+    axis: int
+
+
+@dataclass(eq=False)
 class Item(TileOp):
     """Declares `var` as the only element of a tile."""
 

@@ -40,13 +40,29 @@ def deliver(value: Any, out: Out) -> Any:
     return out
 
 
+def coordinate(shape: Sequence[int], axis: int) -> RegisterTensor:
+    """A tile of each element's own index along an axis."""
+    tile = RegisterTensor(t.int32, shape)
+    emit(tiles.Compute, tile.expr, tiles.Coordinate(axis, t.int32))
+    return tile
+
+
+def wide_type(dtype: DataType) -> DataType:
+    """Narrow values are combined in 32 bits, and rounded once."""
+    return dtype if dtype.bits >= 32 else t.float32 if dtype.is_float else t.int32
+
+
+def reduce_tile(operator: Operator, x: RegisterTensor, *axes: int) -> RegisterTensor:
+    result = RegisterTensor(x.dtype, [1 if axis in axes else size for axis, size in enumerate(x.shape)])
+    emit(tiles.Reduce, result.expr, x.expr, operator)
+    return result
+
+
 def _reduce(operator: Operator, x: RegisterTensor, dim: Dims, keepdim: bool, out: Out) -> Any:
     rank = len(expect(x, RegisterTensor, "x").shape)
     axes = {axis_of(d, rank) for d in (range(rank) if dim is None else dim if isinstance(dim, Sequence) else [dim])}
-    # Narrow values are combined in 32 bits and rounded once.
-    wide = x if x.dtype.bits >= 32 else x.to(t.float32 if x.dtype.is_float else t.int32)
-    result = RegisterTensor(wide.dtype, [1 if axis in axes else size for axis, size in enumerate(x.shape)])
-    emit(tiles.Reduce, result.expr, wide.expr, operator)
+    wide = x if x.dtype.bits >= 32 else x.to(wide_type(x.dtype))
+    result = reduce_tile(operator, wide, *axes)
     if wide is not x and (x.dtype.is_float or operator is not op.ADD):
         result = result.to(x.dtype)
     return deliver(result if keepdim else result.reshape(*(s for a, s in enumerate(x.shape) if a not in axes)), out)
@@ -99,9 +115,7 @@ class TileArithmetic:
 
     def arange(self, size: int) -> RegisterTensor:
         """The int32 tile 0, 1, ..., size - 1."""
-        tile = RegisterTensor(t.int32, [constant_int(size, "a tile's size", 1)])
-        emit(tiles.Compute, tile.expr, tiles.Coordinate(0, t.int32))
-        return tile
+        return coordinate([constant_int(size, "a tile's size", 1)], 0)
 
     def assign(self, dst: RegisterTensor, src: Any) -> None:
         deliver(src, dst)
@@ -236,6 +250,14 @@ class TileArithmetic:
 
     def sum(self, x: RegisterTensor, *, dim: Dims = None, keepdim: bool = False, out: Out = None) -> Any:
         return _reduce(op.ADD, x, dim, keepdim, out)
+
+    def cumsum(self, x: RegisterTensor, *, dim: int = -1, exclusive: bool = False, out: Out = None) -> RegisterTensor:
+        """Running sums, of the type that `sum` gives. Each takes in its own element, unless `exclusive`."""
+        wide = expect(x, RegisterTensor, "x").to(wide_type(x.dtype))
+        before = RegisterTensor(wide.dtype, x.shape)
+        emit(tiles.Scan, before.expr, wide.expr, axis_of(dim, len(x.shape)))
+        result = before + (0 if exclusive else wide)  # a sum of nothing was -0.0
+        return deliver(result.to(x.dtype) if x.dtype.is_float else result, out)
 
     def max(self, x: RegisterTensor, *, dim: Dims = None, keepdim: bool = False, out: Out = None) -> Any:
         return _reduce(op.MAX, x, dim, keepdim, out)

@@ -19,6 +19,7 @@ from warploom.lang.arithmetic import deliver
 from warploom.lang.context import builder, constant_int, constant_shape, data_type, emit, expect
 from warploom.lang.control import Attributes, Dim3, Range, grid_size, static_range
 from warploom.lang.memory import Memory
+from warploom.lang.ordering import Ordering
 from warploom.lang.products import Accumulator, emit_gemm
 from warploom.lang.tensor_memory import Tcgen05
 from warploom.lang.threads import Threads
@@ -44,7 +45,7 @@ def _as_remainder(value: Expr) -> tuple[Var, int] | None:
     return next(((n, c) for c in divisors if n is not None and n.dtype is value.dtype and n % c == value), None)
 
 
-class Builtins(Threads, Memory):
+class Builtins(Threads, Memory, Ordering):
     attrs = Attributes()
     mbarrier = hardware.MBarrier()
     tma = hardware.Tma()
