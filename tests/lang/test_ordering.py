@@ -99,6 +99,7 @@ def test_argmax_of_a_whole_tile_and_of_nans():
         ((24, 40), 0, torch.float16, 3, None),
         ((6, 96), 1, torch.int64, 3, 4),
         ((3, 10, 8), 1, torch.float64, 5, 5),
+        ((448,), 0, torch.int32, 4, None),
         ((37,), 0, torch.bool, 1, None),
         ((68, 2), 0, torch.int8, 2, 6),
     ],

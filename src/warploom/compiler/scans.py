@@ -17,7 +17,7 @@ from warploom.ir import operators as op
 from warploom.ir import tiles
 from warploom.ir.core import Map
 from warploom.ir.expr import Registers, apply, const, index
-from warploom.layout.register import RegisterLayout, local, replicated, spatial
+from warploom.layout.register import NO_AXIS, RegisterLayout, local, replicated, spatial
 
 MAX_PARTS = 16  # that a thread reads from shared memory in one step, if the digit can be divided so
 
@@ -40,15 +40,16 @@ def _thread_steps(b: Lowering, layout: RegisterLayout, axis: int, dtype: DataTyp
         place *= left
 
 
-def _from_others(b: Lowering, totals: Registers, size: int, place: int) -> Registers:
+def _from_others(b: Lowering, totals: Registers, size: int, place: int, copies: int) -> Registers:
     """The totals of each of the threads that differ from this one in a digit, one thread's after another's."""
-    outer, own = spatial(1, b.group.size // (size * place), 1, 1), spatial(place) * local(totals.size, 1, 1, 1)
+    outer = replicated(copies) * spatial(1, b.group.size // (copies * size * place), 1, 1)
+    own = spatial(place) * local(totals.size, 1, 1, 1)
     window = transfers.spill(b, Held(totals, outer * spatial(size, 1) * own), swizzle=False)
     layout = outer * replicated(size) * local(size, 1) * own
     return transfers.convert(b, transfers.load(b, window, layout), layout).registers
 
 
-def _sums_before(b: Lowering, totals: Registers, steps: Sequence[Step]) -> Registers:
+def _sums_before(b: Lowering, totals: Registers, steps: Sequence[Step], copies: int) -> Registers:
     """The digits of registers are the lowest of `totals`, in the order of their steps."""
     zero = const(-0.0 if totals.dtype.is_float else 0, totals.dtype)  # adding -0.0 changes nothing, so it costs nothing
     before = b.declare("before", totals.dtype, local(totals.size)).registers
@@ -68,11 +69,11 @@ def _sums_before(b: Lowering, totals: Registers, steps: Sequence[Step]) -> Regis
         b.fill(before, apply(op.SELECT, (b.group.thread // place % 2).equals(1), other[i], zero))
         b.fill(sums, totals[i] + other[i])
     else:
-        others = _from_others(b, totals, size, place)
+        others = _from_others(b, totals, size, place, copies)
         for part in range(size):
             b.fill(before, apply(op.SELECT, (b.group.thread // place % size).equals(part), sums[i], before[i]))
             b.fill(sums, sums[i] + others[i + part * sums.size])
-    outer, i = _sums_before(b, sums, steps[1:]), index(before.size)
+    outer, i = _sums_before(b, sums, steps[1:], copies), index(before.size)
     b.fill(before, before[i] + outer[i // (before.size // sums.size)])
     return before
 
@@ -83,5 +84,6 @@ def scan(b: Lowering, scan: tiles.Scan) -> None:
     along = sorted((digit for digit in layout.registers if digit.axis == scan.axis), key=lambda digit: digit.stride)
     order = RegisterLayout(layout.shape, layout.threads, (*along, *(d for d in layout.registers if d not in along)))
     steps = [*(Step(d.stride, d.size) for d in along), *_thread_steps(b, layout, scan.axis, scan.source.dtype)]
-    before = _sums_before(b, transfers.convert(b, source, order).registers, sorted(steps))
+    copies = next((digit.size for digit in layout.threads[-1:] if digit.axis == NO_AXIS), 1)  # it may be a fraction
+    before = _sums_before(b, transfers.convert(b, source, order).registers, sorted(steps), copies)
     transfers.convert(b, Held(before, order), target.layout, target)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from warploom import dtypes as t
 from warploom.dtypes import DataType
@@ -15,9 +15,11 @@ from warploom.ir.expr import bitcast
 from warploom.ir.operators import Operator
 from warploom.lang.context import axis_of, constant_int, data_type, emit, expect
 from warploom.lang.values import (
+    Either,
     Operand,
     RegisterTensor,
     Scalar,
+    V,
     Value,
     common_type,
     elementwise,
@@ -26,10 +28,12 @@ from warploom.lang.values import (
     select,
     to_expr,
 )
-from warploom.lang.views import SharedTensor
+from warploom.lang.views import GlobalTensor, SharedTensor
 from warploom.layout.register import RegisterLayout
+from warploom.layout.shared import SharedLayout
 
 Out = RegisterTensor | None
+Tensor = TypeVar("Tensor", RegisterTensor, SharedTensor, GlobalTensor)
 Dims = int | Sequence[int] | None
 
 
@@ -77,35 +81,35 @@ def _approximate(operator: Operator, x: Operand) -> Any:
 class Approximations:
     """The hardware's own functions of float32, good to about 22 bits. All but `tanh` take subnormals for zero."""
 
-    def exp2(self, x: Operand, out: Out = None) -> Any:
+    def exp2(self, x: Either[V], out: Out = None) -> V:
         """`2 ** x`."""
         return deliver(_approximate(op.APPROX_EXP2, x), out)
 
-    def exp(self, x: Operand, out: Out = None) -> Any:
+    def exp(self, x: Either[V], out: Out = None) -> V:
         """`exp2` after a multiplication, whose rounding adds an error that grows with `x`."""
         return deliver(in_float32(lambda wide: self.exp2(wide * math.log2(math.e)), x), out)
 
-    def log2(self, x: Operand, out: Out = None) -> Any:
+    def log2(self, x: Either[V], out: Out = None) -> V:
         """Between 0.5 and 2, its error is absolute and not relative."""
         return deliver(_approximate(op.APPROX_LOG2, x), out)
 
-    def rcp(self, x: Operand, out: Out = None) -> Any:
+    def rcp(self, x: Either[V], out: Out = None) -> V:
         """`1 / x`."""
         return deliver(_approximate(op.APPROX_RCP, x), out)
 
-    def rsqrt(self, x: Operand, out: Out = None) -> Any:
+    def rsqrt(self, x: Either[V], out: Out = None) -> V:
         """`1 / sqrt(x)`."""
         return deliver(_approximate(op.APPROX_RSQRT, x), out)
 
-    def tanh(self, x: Operand, out: Out = None) -> Any:
+    def tanh(self, x: Either[V], out: Out = None) -> V:
         """Good to 11 bits. AMD has no such instruction, and takes five, with an absolute error."""
         return deliver(_approximate(op.APPROX_TANH, x), out)
 
-    def sin(self, x: Operand, out: Out = None) -> Any:
+    def sin(self, x: Either[V], out: Out = None) -> V:
         """Of radians. Its error is absolute, and grows with `x` beyond a turn."""
         return deliver(_approximate(op.APPROX_SIN, x), out)
 
-    def cos(self, x: Operand, out: Out = None) -> Any:
+    def cos(self, x: Either[V], out: Out = None) -> V:
         """Of radians. Its error is absolute, and grows with `x` beyond a turn."""
         return deliver(_approximate(op.APPROX_COS, x), out)
 
@@ -117,13 +121,16 @@ class TileArithmetic:
         """The int32 tile 0, 1, ..., size - 1."""
         return coordinate([constant_int(size, "a tile's size", 1)], 0)
 
-    def assign(self, dst: RegisterTensor, src: Any) -> None:
+    def assign(self, dst: RegisterTensor, src: Operand) -> None:
+        """Overwrites `dst` with a value that broadcasts to it."""
         deliver(src, dst)
 
-    def cast(self, x: Any, dtype: DataType) -> Any:
-        return x.to(dtype) if isinstance(x, Value) else Scalar(to_expr(x, data_type(dtype)))
+    def cast(self, x: Either[V], dtype: DataType) -> V:
+        """`x.to(dtype)`, for a Python number too."""
+        converted: Any = x.to(dtype) if isinstance(x, Value) else Scalar(to_expr(x, data_type(dtype)))
+        return converted
 
-    def view(self, x: Any, *, layout: RegisterLayout | None = None, dtype: DataType | None = None) -> Any:
+    def view(self, x: V, *, layout: RegisterLayout | None = None, dtype: DataType | None = None) -> V:
         """Reinterprets bits. Without `layout`, a type of another width changes the last axis, low bits first."""
         dtype = data_type(dtype or expect(x, Value, "x").dtype)
         if t.boolean in (dtype, x.dtype) or (64 in (dtype.bits, x.dtype.bits) and dtype.bits != x.dtype.bits):
@@ -138,117 +145,136 @@ class TileArithmetic:
             raise CompileError(f"the last axis of {x!r} is not a whole number of {dtype} values")
         if math.prod(shape) * dtype.bits != math.prod(x.shape) * x.dtype.bits:
             raise CompileError(f"cannot view {x!r} as {dtype}{list(shape)}: the number of bits differs")
-        result = RegisterTensor(dtype, shape)
+        result: Any = RegisterTensor(dtype, shape)
         result.expr.layout = layout
         emit(tiles.Reinterpret, result.expr, expect(x, RegisterTensor, "x").expr, layout is None)
         return result
 
-    def annotate_layout(self, tensor: RegisterTensor | SharedTensor, layout: Any) -> None:
+    def annotate_layout(self, tensor: RegisterTensor | SharedTensor, layout: RegisterLayout | SharedLayout) -> None:
         """Pins a tile's layout, which is otherwise inferred."""
         if isinstance(tensor, SharedTensor):
-            return tensor.lay_out(layout)
-        if expect(layout, RegisterLayout, "layout").shape != expect(tensor, RegisterTensor, "tensor").shape:
-            raise CompileError(f"a layout of shape {list(layout.shape)} does not fit {tensor!r}")
-        tensor.expr.layout = layout
+            return tensor.lay_out(expect(layout, SharedLayout, "layout"))
+        pinned = expect(layout, RegisterLayout, "layout")
+        if pinned.shape != expect(tensor, RegisterTensor, "tensor").shape:
+            raise CompileError(f"a layout of shape {list(pinned.shape)} does not fit {tensor!r}")
+        tensor.expr.layout = pinned
 
     # ---- Axes. No data moves.
 
-    def transpose(self, x: Any) -> Any:
+    def transpose(self, x: Tensor) -> Tensor:
+        """Swaps the last two axes."""
         return x.transpose()
 
     def reshape(self, x: RegisterTensor, shape: Sequence[int]) -> RegisterTensor:
+        """The same elements in row-major order. One size may be -1, for what is left."""
         return x.reshape(*shape)
 
     def squeeze(self, x: RegisterTensor, *, dim: int) -> RegisterTensor:
+        """Drops an axis of size 1."""
         return x.squeeze(dim)
 
     def unsqueeze(self, x: RegisterTensor, *, dim: int) -> RegisterTensor:
+        """Adds an axis of size 1."""
         return x.unsqueeze(dim)
 
     # ---- Element by element
 
-    def add(self, lhs: Any, rhs: Any, out: Out = None) -> Any:
+    def add(self, lhs: Either[V], rhs: Either[V], out: Out = None) -> V:
+        """`lhs + rhs`."""
         return deliver(lhs + rhs, out)
 
-    def fma(self, a: Any, b: Any, c: Any, out: Out = None) -> Any:
+    def fma(self, a: Either[V], b: Either[V], c: Either[V], out: Out = None) -> V:
         """`a * b + c`, rounded once."""
         return deliver(operate(op.FMA, a, b, c), out)
 
-    def maximum(self, lhs: Any, rhs: Any, out: Out = None) -> Any:
+    def maximum(self, lhs: Either[V], rhs: Either[V], out: Out = None) -> V:
+        """The greater of each pair. It ignores a NaN."""
         return deliver(operate(op.MAX, lhs, rhs), out)
 
-    def minimum(self, lhs: Any, rhs: Any, out: Out = None) -> Any:
+    def minimum(self, lhs: Either[V], rhs: Either[V], out: Out = None) -> V:
+        """The lesser of each pair. It ignores a NaN."""
         return deliver(operate(op.MIN, lhs, rhs), out)
 
-    def where(self, condition: Any, x: Any, y: Any, out: Out = None) -> Any:
+    def where(self, condition: Either[V], x: Either[V], y: Either[V], out: Out = None) -> V:
+        """`x` where the condition holds, and elsewhere `y`."""
         return deliver(select(condition, x, y), out)
 
-    def clip(self, x: Any, min: Any, max: Any, out: Out = None) -> Any:
+    def clip(self, x: Either[V], min: Either[V], max: Either[V], out: Out = None) -> V:
+        """The nearest value from `min` to `max`. A NaN becomes `min`."""
         return self.minimum(self.maximum(x, min), max, out)
 
-    def abs(self, x: Any, out: Out = None) -> Any:
+    def abs(self, x: Either[V], out: Out = None) -> V:
+        """The absolute value."""
         return deliver(operate(op.ABS, x), out)
 
-    def round(self, x: Any, out: Out = None) -> Any:
+    def round(self, x: Either[V], out: Out = None) -> V:
         """To the nearest integer, ties to even."""
         return deliver(operate(op.ROUND, x), out)
 
-    def floor(self, x: Any, out: Out = None) -> Any:
+    def floor(self, x: Either[V], out: Out = None) -> V:
+        """Rounds down, and keeps the type."""
         return deliver(operate(op.FLOOR, x), out)
 
-    def exp(self, x: Any, out: Out = None) -> Any:
+    def exp(self, x: Either[V], out: Out = None) -> V:
+        """`e ** x`."""
         return deliver(operate(op.EXP, x), out)
 
-    def exp2(self, x: Any, out: Out = None) -> Any:
+    def exp2(self, x: Either[V], out: Out = None) -> V:
+        """`2 ** x`."""
         return deliver(operate(op.EXP2, x), out)
 
-    def log(self, x: Any, out: Out = None) -> Any:
+    def log(self, x: Either[V], out: Out = None) -> V:
+        """The natural logarithm."""
         return deliver(operate(op.LOG, x), out)
 
-    def log2(self, x: Operand, out: Out = None) -> Any:
+    def log2(self, x: Either[V], out: Out = None) -> V:
         """The logarithm to base 2."""
         return deliver(operate(op.LOG2, x), out)
 
-    def pow(self, x: Operand, y: Operand, out: Out = None) -> Any:
+    def pow(self, x: Either[V], y: Either[V], out: Out = None) -> V:
         """`x` to the power `y`, as a float. The special cases are C's: a negative `x` needs a whole `y`."""
         return deliver(operate(op.POW, x, y), out)
 
-    def tanh(self, x: Operand, out: Out = None) -> Any:
+    def tanh(self, x: Either[V], out: Out = None) -> V:
         """The hyperbolic tangent."""
         return deliver(operate(op.TANH, x), out)
 
-    def erf(self, x: Operand, out: Out = None) -> Any:
+    def erf(self, x: Either[V], out: Out = None) -> V:
         """The error function."""
         return deliver(operate(op.ERF, x), out)
 
-    def sigmoid(self, x: Operand, out: Out = None) -> Any:
+    def sigmoid(self, x: Either[V], out: Out = None) -> V:
         """`1 / (1 + exp(-x))`."""
         return deliver(in_float32(lambda wide: 1 / (1 + self.exp(-wide)), x), out)
 
-    def sin(self, x: Operand, out: Out = None) -> Any:
+    def sin(self, x: Either[V], out: Out = None) -> V:
         """Of radians, however many."""
         return deliver(operate(op.SIN, x), out)
 
-    def cos(self, x: Operand, out: Out = None) -> Any:
+    def cos(self, x: Either[V], out: Out = None) -> V:
         """Of radians, however many."""
         return deliver(operate(op.COS, x), out)
 
-    def sqrt(self, x: Any, out: Out = None) -> Any:
+    def sqrt(self, x: Either[V], out: Out = None) -> V:
+        """The square root, correctly rounded."""
         return deliver(operate(op.SQRT, x), out)
 
-    def reciprocal(self, x: Any, out: Out = None) -> Any:
+    def reciprocal(self, x: Either[V], out: Out = None) -> V:
         """`1 / x` in one instruction, to within a unit in the last place."""
         return deliver(operate(op.RECIPROCAL, x), out)
 
-    def rsqrt(self, x: Any, out: Out = None) -> Any:
+    def rsqrt(self, x: Either[V], out: Out = None) -> V:
+        """`1 / sqrt(x)`."""
         return deliver(1 / self.sqrt(x), out)
 
-    def square(self, x: Any, out: Out = None) -> Any:
+    def square(self, x: Either[V], out: Out = None) -> V:
+        """`x * x`."""
         return deliver(x * x, out)
 
     # ---- Reductions, in a fixed order
 
-    def sum(self, x: RegisterTensor, *, dim: Dims = None, keepdim: bool = False, out: Out = None) -> Any:
+    def sum(self, x: RegisterTensor, *, dim: Dims = None, keepdim: bool = False, out: Out = None) -> RegisterTensor:
+        """Along one axis, several, or all. It adds in at least 32 bits, and sums of narrower integers are int32."""
         return _reduce(op.ADD, x, dim, keepdim, out)
 
     def cumsum(self, x: RegisterTensor, *, dim: int = -1, exclusive: bool = False, out: Out = None) -> RegisterTensor:
@@ -259,14 +285,18 @@ class TileArithmetic:
         result = before + (0 if exclusive else wide)  # a sum of nothing was -0.0
         return deliver(result.to(x.dtype) if x.dtype.is_float else result, out)
 
-    def max(self, x: RegisterTensor, *, dim: Dims = None, keepdim: bool = False, out: Out = None) -> Any:
+    def max(self, x: RegisterTensor, *, dim: Dims = None, keepdim: bool = False, out: Out = None) -> RegisterTensor:
+        """The greatest element along one axis, several, or all. It ignores NaNs."""
         return _reduce(op.MAX, x, dim, keepdim, out)
 
-    def min(self, x: RegisterTensor, *, dim: Dims = None, keepdim: bool = False, out: Out = None) -> Any:
+    def min(self, x: RegisterTensor, *, dim: Dims = None, keepdim: bool = False, out: Out = None) -> RegisterTensor:
+        """The least element along one axis, several, or all. It ignores NaNs."""
         return _reduce(op.MIN, x, dim, keepdim, out)
 
-    def any(self, x: RegisterTensor, *, dim: Dims = None, keepdim: bool = False, out: Out = None) -> Any:
+    def any(self, x: RegisterTensor, *, dim: Dims = None, keepdim: bool = False, out: Out = None) -> RegisterTensor:
+        """Whether any element is not 0, along one axis, several, or all."""
         return _reduce(op.MAX, x.to(t.boolean), dim, keepdim, out)
 
-    def all(self, x: RegisterTensor, *, dim: Dims = None, keepdim: bool = False, out: Out = None) -> Any:
+    def all(self, x: RegisterTensor, *, dim: Dims = None, keepdim: bool = False, out: Out = None) -> RegisterTensor:
+        """Whether no element is 0, along one axis, several, or all."""
         return _reduce(op.MIN, x.to(t.boolean), dim, keepdim, out)

@@ -23,12 +23,12 @@ from warploom.lang.ordering import Ordering
 from warploom.lang.products import Accumulator, emit_gemm
 from warploom.lang.tensor_memory import Tcgen05
 from warploom.lang.threads import Threads
-from warploom.lang.values import Int, RegisterTensor, Scalar, index_expr, to_expr
+from warploom.lang.values import Bool, Int, Operand, RegisterTensor, Scalar, index_expr, to_expr
 from warploom.lang.views import SharedTensor
 from warploom.targets import Target
 
 
-def _printable(value: Any, conversion: str) -> Expr:
+def _printable(value: Operand, conversion: str) -> Expr:
     """The value in the widest type of its conversion."""
     number = value.item() if isinstance(value, RegisterTensor) else value
     if conversion in "uxX":
@@ -67,30 +67,34 @@ class Builtins(Threads, Memory, Ordering):
 
     @property
     def blockIdx(self) -> Dim3:
+        """This block's place in the grid."""
         return Dim3(*map(Scalar, builder().kernel.block))
 
     @property
     def gridDim(self) -> Dim3:
+        """The grid's sizes."""
         return grid_size()
 
     @property
-    def block_rank_in_cluster(self) -> Any:
+    def block_rank_in_cluster(self) -> Scalar:
+        """The older spelling of `cluster.blockRank`."""
         return self.cluster.blockRank
 
     def cluster_sync(self) -> None:
+        """The older spelling of `cluster.sync()`."""
         self.cluster.sync()
 
     # ---- Scalars and loops
 
-    def range(self, start: Any, end: Any = None, step: Any = 1, *, unroll: int | str | None = None) -> Any:
+    def range(self, start: Int, end: Int | None = None, step: Int = 1, *, unroll: int | str | None = None) -> Range:
         """Like `range`, a run-time loop. `unroll` is a factor or "all", and only a hint."""
-        return Range.of(*((0, start) if end is None else (start, end)), step, unroll=unroll)
+        return Range.of(*([0, start] if end is None else [start, end]), step, unroll=unroll)
 
     def static_range(self, *bounds: int) -> tuple[int, ...]:
         """A loop that is unrolled when compiling, so that its index is a constant."""
         return static_range(*bounds)
 
-    def assume(self, condition: Any) -> None:
+    def assume(self, condition: Bool) -> None:
         """Promises `n % c == 0`, `n > c` or `n == m` of integer parameters or their sizes. Every launch checks it."""
         if not isinstance(condition, Scalar):
             return self.static_assert(condition, "this assumption is false")
@@ -128,11 +132,12 @@ class Builtins(Threads, Memory, Ordering):
         kernel.scalars.append(var)
         return Scalar(var)
 
-    def static_assert(self, condition: Any, message: str = "static assertion failed") -> None:
+    def static_assert(self, condition: object, message: str = "static assertion failed") -> None:
+        """Refuses to compile unless a constant is true."""
         if not condition:
             raise CompileError(message)
 
-    def fast_divmod(self, a: Any, b: Any) -> tuple[Any, Any]:
+    def fast_divmod(self, a: Int, b: Int) -> tuple[Scalar, Scalar]:
         """`divmod` for `a >= 0` and `b > 0`, which spares the signs."""
         x, y = index_expr(a), index_expr(b)
         builder().check((x >= 0) & (y >= 1), "fast_divmod({}, {}) needs a >= 0 and b > 0", x, y)
@@ -151,7 +156,7 @@ class Builtins(Threads, Memory, Ordering):
         b: RegisterTensor | SharedTensor,
         acc: RegisterTensor | Accumulator,
         *,
-        accumulate: Any = True,
+        accumulate: Bool = True,
         policy: str = "square",
     ) -> None:
         """`acc += a @ b`, or `acc = a @ b` without `accumulate`, on the target's best instruction.
@@ -190,7 +195,7 @@ class Builtins(Threads, Memory, Ordering):
 
     # ---- Debugging
 
-    def printf(self, fmt: str, *values: Any) -> None:
+    def printf(self, fmt: str, *values: Operand) -> None:
         """C's printf for integers and floats, once for the group."""
         kinds = [found[2] for found in CONVERSION.finditer(expect(fmt, str, "fmt")) if found[2] != "%"]
         if len(kinds) != len(values) or "%" in CONVERSION.sub("", fmt):

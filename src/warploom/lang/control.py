@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from warploom.errors import CompileError
 from warploom.ir import operators as op
 from warploom.ir.expr import Const, apply
 from warploom.lang.context import builder, constant_int
-from warploom.lang.values import Scalar, index_expr
+from warploom.lang.values import Int, Scalar, index_expr
 
 MAX_UNROLL = 4096
 MAX_THREADS = 1024
@@ -23,13 +23,13 @@ MAX_BLOCKS_AN_SM = 32
 class Range:
     """A run-time loop."""
 
-    start: Any
-    stop: Any
-    step: Any = 1
+    start: Int
+    stop: Int
+    step: Int = 1
     unroll: int | str | None = None
 
     @staticmethod
-    def of(*bounds: Any, unroll: int | str | None = None) -> Range:
+    def of(*bounds: Int, unroll: int | str | None = None) -> Range:
         if not 1 <= len(bounds) <= 3:
             raise CompileError(f"a range takes 1 to 3 bounds, not {len(bounds)}")
         if unroll not in (None, "all"):
@@ -37,7 +37,7 @@ class Range:
         start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
         return Range(start, stop, step, unroll)
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator[Scalar]:
         raise CompileError(
             f"a range with run-time bounds, or of more than {MAX_UNROLL} values, can only be the subject of a `for` "
             "statement: compute what you need from its index"
@@ -68,9 +68,9 @@ class Region(ThreadGroup):
 
 
 class Dim3(NamedTuple):
-    x: Any
-    y: Any
-    z: Any
+    x: Scalar
+    y: Scalar
+    z: Scalar
 
 
 def _three(sizes: Any, what: str) -> list[Any]:
@@ -83,10 +83,11 @@ def _three(sizes: Any, what: str) -> list[Any]:
 class Attributes:
     """How the kernel is launched."""
 
-    blocks: Any
+    blocks: Int | Sequence[Int]
     """The grid: 1 to 3 sizes, which may depend on run-time arguments."""
     warps: int
-    cluster_blocks: Any
+    """Warps in a block, of `target.warp_size` threads each."""
+    cluster_blocks: int | Sequence[int]
     """The shape of a cluster: 1 to 3 constants."""
     min_blocks_per_sm: int
     """Limits registers so that this many blocks fit a multiprocessor."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -45,7 +45,7 @@ class Value:
     def shape(self) -> tuple[int, ...]:
         return ()
 
-    def to(self, dtype: DataType) -> Any:
+    def to(self, dtype: DataType) -> Self:
         """Converts the values. Floats round to nearest and saturate in 8 bits; to an integer they truncate."""
         return elementwise(lambda value: cast(value, data_type(dtype)), self)
 
@@ -138,13 +138,14 @@ class RegisterTensor(Value):
     def shape(self) -> tuple[int, ...]:
         return self.expr.shape
 
-    def assign(self, value: Any) -> None:
+    def assign(self, value: Operand) -> None:
         """Overwrites the tile with a value that broadcasts to it."""
         if common_shape(self, value) != self.shape:
             raise CompileError(f"cannot assign {value!r} to {self!r}: it must broadcast to that shape")
         emit(tiles.Compute, self.expr, coerce(value, self.dtype))
 
     def copy(self) -> RegisterTensor:
+        """A tile that later writes to this one do not reach."""
         return elementwise(lambda value: value, self)
 
     def _derive(self, kind: type[tiles.Producer], shape: Sequence[int], *operands: Any) -> RegisterTensor:
@@ -153,6 +154,7 @@ class RegisterTensor(Value):
         return result
 
     def permute(self, *order: int) -> RegisterTensor:
+        """Axis `i` of the result is axis `order[i]` of this tile."""
         if sorted(order) != list(range(len(self.shape))):
             raise CompileError(f"{list(order)} is not an order of the axes of {self!r}")
         return self._derive(tiles.Permute, [self.shape[axis] for axis in order], order)
@@ -173,21 +175,25 @@ class RegisterTensor(Value):
         return self if shape == self.shape else self._derive(tiles.Reshape, shape)
 
     def unsqueeze(self, dim: int) -> RegisterTensor:
+        """Adds an axis of size 1."""
         axis = axis_of(dim, len(self.shape) + 1)
         return self.reshape(*self.shape[:axis], 1, *self.shape[axis:])
 
     def squeeze(self, dim: int) -> RegisterTensor:
+        """Drops an axis of size 1."""
         axis = axis_of(dim, len(self.shape))
         if self.shape[axis] != 1:
             raise CompileError(f"cannot squeeze axis {dim} of {self!r}: its size is not 1")
         return self.reshape(*self.shape[:axis], *self.shape[axis + 1 :])
 
     def broadcast_to(self, *shape: int) -> RegisterTensor:
+        """Repeats it along new leading axes, and along those of size 1."""
         result = RegisterTensor(self.dtype, [constant_int(size, "a tile's size", 1) for size in shape])
         result.assign(self)
         return result
 
     def item(self) -> Scalar:
+        """Its only element."""
         if math.prod(self.shape) != 1:
             raise CompileError(f"expected one element, but this is {self!r}: index it or reduce it")
         var = Var(self.expr.name or "item", self.dtype)
@@ -195,6 +201,7 @@ class RegisterTensor(Value):
         return Scalar(var)
 
     def tolist(self) -> list[Any]:
+        """Its elements as scalars, in a list that nests once for each axis."""
         if math.prod(self.shape) > MAX_PRIVATE_ARRAY:
             raise CompileError(f"{self!r} is too large to unpack: the limit is {MAX_PRIVATE_ARRAY} elements")
         return [self[i] if len(self.shape) == 1 else self[i].tolist() for i in range(len(self))]
@@ -263,6 +270,10 @@ Int: TypeAlias = int | Scalar
 Float: TypeAlias = float | Scalar
 Bool: TypeAlias = bool | Scalar
 Operand: TypeAlias = float | Scalar | RegisterTensor  # of element-wise arithmetic
+
+# An element-wise call takes `Either[V]` and gives `V`: a tile if any operand is one, and otherwise a scalar.
+V = TypeVar("V", Scalar, RegisterTensor)
+Either: TypeAlias = float | Scalar | V
 
 
 # ---- Indices
@@ -408,7 +419,7 @@ def operate(operator: Operator, *values: Any) -> Any:
     return elementwise(lambda *_: apply(operator, *operands), *values)
 
 
-def _power(base: Operand, exponent: Operand) -> Any:
+def _power(base: Value | float, exponent: Value | float) -> Any:
     if not common_type(base, exponent).is_float:
         raise CompileError(
             f"an integer's exponent must be a constant from 0 to {MAX_EXPONENT}, not {exponent!r}: "
@@ -433,7 +444,7 @@ def select(condition: Any, then: Any, otherwise: Any) -> Any:
     return elementwise(lambda *_: value, condition, then, otherwise)
 
 
-def cdiv(a: Any, b: Any) -> Any:
+def cdiv(a: Operand, b: Operand) -> Any:
     """`a / b` rounded up, for constants and run-time values alike."""
     if isinstance(a, Scalar) and (isinstance(b, int | Scalar) and to_expr(b).bounds[0] > 0):
         return (a - 1) // b + 1 if a.expr.bounds[0] > 0 else (a + (b - 1)) // b
