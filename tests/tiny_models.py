@@ -1,6 +1,9 @@
-"""A small Llama with random weights, and a plain torch stand-in for `warploom.linear`."""
+"""A small Llama with random weights, a plain torch stand-in for `warploom.linear`, and ways to edit a checkpoint."""
+
+import json
 
 import torch
+from safetensors.torch import load_file, save_file
 
 TOKENS = torch.tensor([[3, 14, 15, 92, 65, 35]])
 
@@ -27,3 +30,15 @@ def tiny_llama(dtype=torch.float16, **changes):
 def logits(model):
     with torch.no_grad():
         return model(TOKENS).logits
+
+
+def edit_json(path, change):
+    content = json.loads(path.read_text())
+    change(content)
+    path.write_text(json.dumps(content))
+
+
+def edit_tensors(folder, change):
+    tensors = {key: tensor.clone() for key, tensor in load_file(folder / "model.safetensors").items()}
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})

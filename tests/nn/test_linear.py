@@ -4,7 +4,7 @@ import pytest
 import torch
 from checkpoints import read_layer
 
-from warploom.errors import ArgumentError, CheckpointError
+from warploom.errors import ArgumentError, CheckpointError, Error
 from warploom.nn import Linear
 from warploom.quant import load_weight, quantize, save_weight
 
@@ -76,3 +76,16 @@ def test_wrong_state_is_refused():
         model.load_state_dict(other.state_dict())
     with pytest.raises(ArgumentError, match=r"bias has shape \[3\], expected \[4\]"):
         Linear(torch.ones(4, 8), torch.ones(3))
+
+
+@pytest.mark.parametrize("kind", ["int4", "fp8"])
+def test_a_quantised_weight_reads_as_a_tensor_of_the_layer_s_dtype(kind):
+    weight = make(kind).half().weight
+    dense = weight.dequantize(torch.float16)
+    assert weight.dtype == torch.float16 and make(kind).bfloat16().weight.dtype == torch.bfloat16
+    assert torch.equal(weight @ X.T, dense @ X.T) and torch.equal(X @ weight.T, X @ dense.T)
+    assert torch.equal(torch.nn.functional.linear(X, weight), torch.nn.functional.linear(X, dense))
+    assert torch.equal(weight[:, 3:9], dense[:, 3:9]) and torch.equal(weight.float(), dense.float())
+    for write in lambda: weight.data, lambda: weight.mul_(2), lambda: torch.nn.init.normal_(weight):
+        with pytest.raises(Error, match=r"read-only|cannot write"):
+            write()

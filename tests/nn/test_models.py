@@ -1,10 +1,12 @@
+import codecs
 import json
+import sys
 
 import pytest
 import torch
-from checkpoints import NAMES, read_layer
-from safetensors.torch import load_file, save_file
-from tiny_models import TOKENS, logits, tiny_llama
+from checkpoints import FOLDER, NAMES, read_layer
+from safetensors.torch import load_file
+from tiny_models import TOKENS, edit_json, edit_tensors, logits, tiny_llama
 
 from warploom.errors import ArgumentError, CheckpointError
 from warploom.nn import Linear, convert_model, from_pretrained, quantize_model
@@ -14,18 +16,6 @@ UP = "model.layers.0.mlp.up_proj"
 
 def ours(model):
     return {name.rpartition(".")[2] for name, module in model.named_modules() if isinstance(module, Linear)}
-
-
-def edit_json(path, change):
-    content = json.loads(path.read_text())
-    change(content)
-    path.write_text(json.dumps(content))
-
-
-def edit_tensors(folder, change):
-    tensors = {key: tensor.clone() for key, tensor in load_file(folder / "model.safetensors").items()}
-    change(tensors)
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
 def write_checkpoint(folder, name):
@@ -138,6 +128,10 @@ def tensors_changed(change):
     return lambda folder: edit_tensors(folder, change)
 
 
+def added(*keys):
+    return tensors_changed(lambda tensors: tensors.update({key: torch.full([1], 0.25) for key in keys}))
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
@@ -148,9 +142,13 @@ def tensors_changed(change):
         (configure(modules_to_not_convert=["mlp"]), f"layer '{UP}'.* not quantised"),
         (tensors_changed(lambda tensors: tensors.pop(f"{UP}.qzeros")), f"layer '{UP}': tensor 'qzeros' is missing"),
         (tensors_changed(lambda tensors: tensors.pop("model.norm.weight")), "missing.*model.norm.weight"),
+        (added(f"{UP}.pre_quant_scale"), f"'{UP}.pre_quant_scale' has no place in the 'awq' format"),
+        (added("model.layers.0.self_attn.q_norm.weight"), "no place for 'model.layers.0.self_attn.q_norm.weight'"),
+        (added("model.layers.0.self_attn.q_proj.bias"), "no place for 'model.layers.0.self_attn.q_proj.bias'"),
+        (added("model.layers.1.input_layernorm.weight"), "no place for 'model.layers.1.input_layernorm.weight'"),
         (
             tensors_changed(lambda tensors: tensors.update({"model.experts.0.qweight": torch.zeros(1).int()})),
-            "'model.experts.0' is quantised, but the model has nothing there",
+            "'model.experts.0' is quantised, but the model has nothing there: quantised experts",
         ),
     ],
 )
@@ -168,3 +166,141 @@ def test_a_missing_shard_is_named(tmp_path):
     shard.unlink()
     with pytest.raises(CheckpointError, match=shard.name):
         from_pretrained(tmp_path)
+
+
+def test_a_truncated_shard_of_a_dense_model_is_named(tmp_path):
+    tiny_llama().save_pretrained(tmp_path, max_shard_size="400KB")
+    shard = sorted(tmp_path.glob("*.safetensors"))[1]
+    shard.write_bytes(shard.read_bytes()[:-100])
+    with pytest.raises(CheckpointError, match=shard.name):
+        from_pretrained(tmp_path)
+
+
+def test_tensors_that_do_not_matter_are_let_pass(tmp_path):
+    model = tiny_llama(num_hidden_layers=2)
+    model.save_pretrained(tmp_path)
+    added("v_head.summary.weight", "model.layers.0.self_attn.rotary_emb.inv_freq", "model.norm.mine")(tmp_path)
+    with pytest.raises(CheckpointError, match=r"no place for 'model.norm.mine', and"):
+        from_pretrained(tmp_path)
+    assert torch.equal(logits(from_pretrained(tmp_path, ignore_tensors="mine")), logits(convert_model(model)))
+    assert len(from_pretrained(tmp_path, ignore_tensors=["norm.mine"], num_hidden_layers=1).model.layers) == 1
+
+
+def test_scales_for_other_engines_are_saved_again(tmp_path):
+    keys = ["model.layers.0.self_attn.k_scale", "model.layers.0.self_attn.v_proj.v_scale", f"{UP}.input_scale"]
+    write_checkpoint(tmp_path / "first", "fp8_block")
+    added(*keys)(tmp_path / "first")
+    from_pretrained(tmp_path / "first").save_pretrained(tmp_path / "second")
+    saved = load_file(tmp_path / "second/model.safetensors")
+    assert [saved[key].item() for key in keys] == [0.25] * 3
+
+
+def test_an_old_modelopt_folder_is_refused(tmp_path):
+    tiny_llama().save_pretrained(tmp_path)
+    weight = load_file(tmp_path / "model.safetensors")[f"{UP}.weight"].to(torch.float8_e4m3fn)
+    edit_tensors(tmp_path, lambda tensors: tensors.update({f"{UP}.weight": weight}))
+    added(f"{UP}.weight_scale")(tmp_path)
+    with pytest.raises(CheckpointError, match=f"no place for '{UP}.weight_scale'"):
+        from_pretrained(tmp_path)
+    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    with pytest.raises(CheckpointError, match=r"hf_quant_config.json describes ModelOpt's 'FP8'"):
+        from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("marked_in", ["quantize_config.json", "capitals", "both, differently"])
+def test_gptq_v2_is_never_read_as_v1(marked_in, tmp_path):
+    expected = write_checkpoint(tmp_path, "gptq_v2_asym_g64")
+    settings = {"quant_method": "gptq", "bits": 4, "group_size": 64, "sym": False}
+    said = {"capitals": {"CHECKPOINT_FORMAT": "GPTQ_V2"}, "both, differently": {"format": "gptq"}}.get(marked_in, {})
+    edit_json(tmp_path / "config.json", lambda config: config.update(quantization_config=settings | said))
+    if marked_in != "capitals":
+        (tmp_path / "quantize_config.json").write_text(json.dumps({**settings, "checkpoint_format": "gptq_v2"}))
+    if marked_in == "both, differently":
+        with pytest.raises(CheckpointError, match=r"quantize_config.json.*'gptq_v2', but config.json as 'gptq'"):
+            from_pretrained(tmp_path)
+        return
+    from_pretrained(tmp_path).save_pretrained(tmp_path / "again")
+    assert torch.equal(from_pretrained(tmp_path / "again").get_submodule(UP).weight.dequantize(), expected)
+
+
+@pytest.mark.parametrize("name", ["gptq_model-4bit-128g.safetensors", "llama-4bit.act-order.safetensors"])
+def test_the_only_weights_in_a_folder_are_found(name, tmp_path):
+    expected = write_checkpoint(tmp_path, "gptq_v1_sym_g128")
+    (tmp_path / "model.safetensors").rename(tmp_path / name)
+    assert torch.equal(from_pretrained(tmp_path).get_submodule(UP).weight.dequantize(), expected)
+
+
+def test_json_with_byte_order_marks_loads(tmp_path):
+    model = quantize_model(tiny_llama(), "int4")
+    model.generation_config.eos_token_id = [7, 8]
+    model.save_pretrained(tmp_path, max_shard_size="200KB")
+    for path in tmp_path.glob("*.json"):
+        path.write_bytes(codecs.BOM_UTF8 + path.read_bytes())
+    loaded = from_pretrained(tmp_path)
+    assert torch.equal(logits(loaded), logits(model)) and loaded.generation_config.eos_token_id == [7, 8]
+    assert loaded.name_or_path == str(tmp_path)
+
+
+def test_a_quantised_head_loads_although_the_config_ties_it(tmp_path):
+    model = quantize_model(tiny_llama(tie_word_embeddings=True), "int4", include_head=True)
+    model.save_pretrained(tmp_path)
+    edit_json(tmp_path / "config.json", lambda config: config.update(tie_word_embeddings=True))
+    loaded = from_pretrained(tmp_path)
+    loaded.tie_weights()
+    assert torch.equal(logits(loaded), logits(model))
+
+
+def test_a_model_written_by_autoround():
+    folder = FOLDER / "autoround_llama_w4"
+    model, expected = from_pretrained(folder), load_file(folder / "logits.safetensors")
+    assert len(ours(model)) == 7
+    assert (model(expected["ids"]).logits - expected["logits"]).abs().max() < 0.02 * expected["logits"].abs().max()
+
+
+@pytest.mark.parametrize("kind", ["dense", "int4", "fp8"])
+def test_offloaded_layers_run(kind, tmp_path):
+    pytest.importorskip("accelerate")
+    model = tiny_llama(num_hidden_layers=2, attention_bias=True)
+    model = convert_model(model) if kind == "dense" else quantize_model(model, kind)
+    model.save_pretrained(tmp_path / "first")
+    places = dict.fromkeys(["model.embed_tokens", "model.layers.0", "model.norm", "model.rotary_emb", "lm_head"], "cpu")
+    loaded = from_pretrained(
+        tmp_path / "first", device_map=places | {"model.layers.1": "disk"}, offload_folder=tmp_path / "o"
+    )
+    assert loaded.model.layers[1].input_layernorm.weight.is_meta and ours(loaded) == ours(model)
+    assert torch.equal(logits(loaded), logits(model))
+
+
+def test_a_device_map_is_planned_with_the_packed_sizes(tmp_path):
+    pytest.importorskip("accelerate")
+    model = quantize_model(tiny_llama(num_hidden_layers=4), "int4")  # a block takes 0.35 MB, and 1.3 MB in fp16
+    model.save_pretrained(tmp_path)
+    loaded = from_pretrained(tmp_path, device_map="auto", max_memory={"cpu": "1200KB"}, offload_folder=tmp_path / "o")
+    assert [block.input_layernorm.weight.is_meta for block in loaded.model.layers] == [False, False, True, True]
+    assert torch.equal(logits(loaded), logits(model))
+
+
+OWN_CODE = """
+from transformers import LlamaConfig, LlamaForCausalLM
+class OwnConfig(LlamaConfig):
+    model_type = "own"
+class {name}(LlamaForCausalLM):
+    config_class = OwnConfig
+"""
+
+
+@pytest.mark.parametrize("name", ["OwnForCausalLM", "MistralForCausalLM"])
+def test_a_checkpoint_s_own_code_is_used_if_trusted(name, tmp_path, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    for module in [module for module in sys.modules if module.startswith("transformers_modules")]:
+        monkeypatch.delitem(sys.modules, module)
+    model, folder = quantize_model(tiny_llama(), "int4"), tmp_path / name
+    model.save_pretrained(folder)
+    (folder / "own.py").write_text(OWN_CODE.format(name=name))
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": f"own.{name}"}
+    edit_json(
+        folder / "config.json", lambda config: config.update(model_type="own", architectures=[name], auto_map=classes)
+    )
+    loaded = from_pretrained(folder, trust_remote_code=True)
+    assert type(loaded).__module__.endswith(".own") and torch.equal(logits(loaded), logits(model))

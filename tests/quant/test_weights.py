@@ -1,3 +1,5 @@
+import copy
+import dataclasses
 import itertools
 
 import pytest
@@ -6,7 +8,7 @@ from checkpoints import read_layer
 from hypothesis import given
 from hypothesis import strategies as st
 
-from warploom.errors import ArgumentError, ArgumentTypeError
+from warploom.errors import ArgumentError, ArgumentTypeError, Error
 from warploom.quant import load_weight, quantize, save_weight
 from warploom.quant.int4 import Int4Codes
 from warploom.quant.packing import pack_tiles, unpack_tiles
@@ -135,3 +137,29 @@ def test_the_default_device_does_not_matter(kind):
     with torch.device("meta"):
         elsewhere = quantize(weight, kind).dequantize()
     assert torch.equal(elsewhere, quantize(weight, kind).dequantize())
+
+
+@pytest.mark.parametrize(
+    ("kind", "change", "message"),
+    [
+        ("fp8", lambda w: {"scales": w.scales[:1]}, r"`scales` must have shape \[2, 3\], not \[1, 3\]"),
+        ("fp8", lambda w: {"scales": w.scales.half()}, "`scales` must be torch.float32"),
+        ("fp8", lambda w: {"scales": w.scales.to("meta")}, "`scales` is on meta"),
+        ("fp8", lambda w: {"values": w.values.half()}, "`values` must be torch.float8_e4m3fn"),
+        ("fp8", lambda w: {"values": w.values[0]}, "`values` must be a matrix"),
+        ("int4", lambda w: {"words": w.words[:2]}, r"`words` must have shape \[3, 9, 256\]"),
+        ("int4", lambda w: {"shape": (130, 400)}, r"`words` must have shape \[4, 9, 256\]"),
+        ("int4", lambda w: {"scales": w.scales[:, :16]}, r"`scales` must have shape \[3, 144, 2\]"),
+        ("int4", lambda w: {"scales": None}, "`scales` must be .* not NoneType"),
+        ("int4", lambda w: {"step": 48}, "`step` must be one of"),
+        ("int4", lambda w: {"columns": torch.arange(384)}, "`columns` must be torch.int32"),
+        ("int4", lambda w: {"columns": torch.arange(300).int()}, r"`columns` must have shape \[384\]"),
+    ],
+)
+def test_a_weight_whose_tensors_disagree_cannot_be_made_or_unpickled(kind, change, message):
+    weight = quantize(torch.randn(130, 300), kind)
+    with pytest.raises(Error, match=message):
+        dataclasses.replace(weight, **change(weight))
+    vars(weight).update(change(weight))
+    with pytest.raises(Error, match=message):
+        copy.copy(weight)  # by the way of a pickle

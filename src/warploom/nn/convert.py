@@ -1,6 +1,9 @@
 """Give an existing model our layers, dense or quantised, and compile their kernels ahead of use."""
 
+import warnings
 from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,19 +12,24 @@ from warploom import ops
 from warploom.errors import ArgumentError, ArgumentTypeError
 from warploom.nn.linear import Linear
 from warploom.nn.parallel import RowParallelLinear
-from warploom.nn.surgery import Model, is_plain_linear, is_tied, replace_modules, with_progress
-from warploom.quant import quantize
+from warploom.nn.surgery import Model, is_plain_linear, is_tied, matrix_of, replace_modules, with_progress
+from warploom.quant import Weight, quantize
 from warploom.quant.config import names_module
 from warploom.quant.int4 import STEPS, WHOLE_ROW
 from warploom.quant.quantizers import check_recipe
 from warploom.quant.writers import describe
 
+_HALVES = {torch.float16, torch.bfloat16}
+
 
 def convert_model(model: Model, *, skip: str | Iterable[str] = ()) -> Model:
     """Swap every `torch.nn.Linear` for ours, in place, over the same weights. The model is frozen for inference."""
-    layers = _dense_layers(model, skip)
+    layers = {
+        name: layer for name, layer in _dense_layers(model, _listed(skip)).items() if isinstance(layer, nn.Linear)
+    }
     model.requires_grad_(False)
-    return replace_modules(model, {name: Linear(layer.weight, layer.bias) for name, layer in layers.items()})
+    converted = {layer: Linear(layer.weight, layer.bias) for layer in layers.values()}  # one may go by several names
+    return replace_modules(model, {name: converted[layer] for name, layer in layers.items()})
 
 
 def quantize_model(
@@ -45,28 +53,41 @@ def quantize_model(
     if getattr(config, "quantization_config", None):
         raise ArgumentError("the model is quantised already")
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
+    skip = _listed(skip)
     layers = {name: layer for name, layer in _dense_layers(model, skip).items() if include_head or layer is not head}
     if not layers:
         raise ArgumentError(f"{type(model).__name__} has no torch.nn.Linear left to quantise")
     unties_head = head in layers.values() and is_tied(model, head)  # type: ignore[arg-type]
+    _warn_of_other_matrices(model, skip, head)
 
-    widths = {layer.in_features for layer in layers.values()}
+    widths = {matrix_of(layer).shape[1] for layer in layers.values()}
     sizes = _group_sizes(widths, group_size) if kind == "int4" else dict.fromkeys(widths, group_size)
+    weights: dict[tuple[Tensor, bool], Weight] = {}  # layers that shared a weight go on sharing it
     quantized: dict[nn.Module, Linear] = {}  # by layer, as one may go by several names
     for name, layer in with_progress(layers.items(), f"Quantising to {kind}", progress):
-        assert isinstance(layer.weight, Tensor)
+        matrix, key = matrix_of(layer), (layer.weight, isinstance(layer, nn.Linear))
         try:
-            quantized[layer] = Linear(quantize(layer.weight, kind, sizes[layer.in_features]), layer.bias)
+            if key not in weights:
+                weights[key] = replace(quantize(matrix, kind, sizes[matrix.shape[1]]), reads_as=matrix.dtype)
         except (ArgumentError, ArgumentTypeError) as error:
             raise type(error)(f"layer {name!r}: {error}") from None
+        quantized[layer] = Linear(weights[key], layer.bias)
+    model.requires_grad_(False)
+    for layer, new in quantized.items():
+        new.bias = layer.bias  # the same parameter, for whatever is tied to it
     replace_modules(model, {name: quantized[layer] for name, layer in layers.items()})
 
     if config is not None and hasattr(config, "save_pretrained"):
-        linears = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear | Linear)}
+        from warploom.nn.naming import mark_quantized
+
+        linears = {
+            name: each for name, each in model.named_modules(remove_duplicate=False) if isinstance(each, nn.Linear)
+        }
         schemes = {name: scheme for name, layer in linears.items() if (scheme := getattr(layer, "scheme", None))}
         config.quantization_config = describe(schemes, widths, [name for name in linears if name not in schemes])
+        mark_quantized(model, layers)
         if unties_head:
-            config.tie_word_embeddings = False
+            config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     return model
 
 
@@ -78,7 +99,7 @@ def warm_up(model: nn.Module, dtype: torch.dtype | None = None) -> None:
     layers = [module for module in model.modules() if isinstance(module, Linear)]
     if not layers:
         raise ArgumentError(f"{type(model).__name__} has no warploom layers; convert or quantise it first")
-    dtypes = {dtype} if dtype else {own.dtype for own in model.parameters()} & {torch.float16, torch.bfloat16}
+    dtypes = {dtype} if dtype else {own.dtype for own in model.parameters()} & _HALVES
     if len(dtypes) != 1:
         raise ArgumentError("the model's parameters do not show whether its activations are fp16 or bf16; pass `dtype`")
     (dtype,) = dtypes
@@ -88,21 +109,47 @@ def warm_up(model: nn.Module, dtype: torch.dtype | None = None) -> None:
         ops.warm_up(partial, dtype, out_dtype=torch.float32)
 
 
-def _dense_layers(model: nn.Module, skip: str | Iterable[str]) -> dict[str, nn.Linear | Linear]:
+def _listed(skip: str | Iterable[str]) -> list[str]:
+    return [skip] if isinstance(skip, str) else list(skip)
+
+
+def _dense_layers(model: nn.Module, skip: list[str]) -> dict[str, Any]:
     if not isinstance(model, nn.Module):
         raise ArgumentTypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     if is_plain_linear(model):
         raise ArgumentError("a lone layer cannot be replaced in place; build a warploom.nn.Linear from its weight")
-    modules = dict(model.named_modules(remove_duplicate=False))
-    patterns = [skip] if isinstance(skip, str) else list(skip)
-    for pattern in patterns:
-        if not any(names_module([pattern], name) for name in modules):
+    modules: dict[str, Any] = dict(model.named_modules(remove_duplicate=False))
+    for pattern in skip:
+        if not names_module([pattern], *modules):
             raise ArgumentError(f"{pattern!r} in `skip` names no module of the model")
+    dense = {name: each for name, each in modules.items() if is_plain_linear(each) and isinstance(each.weight, Tensor)}
+    # A 16-bit model keeps a layer in fp32 because 16 bits would overflow there.
+    mixed = any(layer.weight.dtype in _HALVES for layer in dense.values())
     return {
-        name: module
-        for name, module in modules.items()
-        if is_plain_linear(module) and isinstance(module.weight, Tensor) and not names_module(patterns, name)
+        name: layer
+        for name, layer in dense.items()
+        if not names_module(skip, name) and (layer.weight.dtype in _HALVES or not mixed)
     }
+
+
+def _warn_of_other_matrices(model: nn.Module, skip: list[str], head: nn.Module | None) -> None:
+    """Fused experts and unknown subclasses of Linear stay as they are, and can be most of a model."""
+    expected = nn.Embedding | nn.modules.conv._ConvNd
+    left = {
+        f"{name}.{key}".lstrip("."): own.nbytes
+        for name, module in model.named_modules()
+        if not (is_plain_linear(module) or isinstance(module, expected) or module is head or names_module(skip, name))
+        for key, own in module.named_parameters(recurse=False)
+        if own.ndim > 1
+    }
+    share = sum(left.values()) / sum(own.nbytes for own in model.parameters())
+    if share > 0.05 or any("experts" in name for name in left):
+        warnings.warn(
+            f"{share:.0%} of the model's bytes are not in plain linear layers and stay unquantised: "
+            f"{len(left)} tensors, the largest being {max(left, key=left.__getitem__)!r}. "
+            "Name their modules in `skip` to accept that",
+            stacklevel=3,
+        )
 
 
 def _group_sizes(widths: set[int], wanted: int) -> dict[int, int]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
@@ -11,21 +11,21 @@ from torch import Tensor, nn
 
 from warploom import ops
 from warploom.errors import ArgumentError, ArgumentTypeError, CheckpointError
-from warploom.ops.api import Weight
-from warploom.quant import Fp8Weight, Int4Weight
+from warploom.quant import Fp8Weight, Int4Weight, Weight
 from warploom.quant.config import TENSOR_NAMES, Scheme
 from warploom.quant.readers import read
 from warploom.quant.writers import default_scheme, write
 
 
-class Linear(nn.Module):
+class Linear(nn.Linear):
     """`x @ weight.T + bias`, where `weight` is a tensor [N, K], an `Int4Weight` or an `Fp8Weight`.
 
     A quantised weight follows `.to()` between devices but never changes dtype. In `state_dict` it takes the
-    checkpoint format `scheme`: by default compressed-tensors.
+    checkpoint format `scheme`: by default compressed-tensors. Adapter libraries take it for the `torch.nn.Linear`
+    that it derives from.
     """
 
-    bias: nn.Parameter | None
+    reads_as: torch.dtype | None = None  # a quantised weight's `dtype`, which follows casts as a parameter's would
 
     # The fields of a quantised weight. Its tensors are buffers, which torch.compile knows to stay at one address.
     words: Tensor
@@ -34,7 +34,7 @@ class Linear(nn.Module):
     columns: Tensor | None
 
     def __init__(self, weight: Weight, bias: Tensor | None = None, *, scheme: Scheme | None = None) -> None:
-        super().__init__()
+        nn.Module.__init__(self)
         if not isinstance(weight, Weight):
             raise ArgumentTypeError(f"weight must be a tensor, Int4Weight or Fp8Weight, not {type(weight).__name__}")
         if len(weight.shape) != 2:
@@ -47,18 +47,19 @@ class Linear(nn.Module):
         if isinstance(weight, Tensor):
             self._parameters["weight"] = _frozen(weight)
         else:
-            self.scheme = scheme or default_scheme(weight)
+            self.scheme, self.reads_as = scheme or default_scheme(weight), weight.reads_as
             self._hold(weight)
         self.register_parameter("bias", None if bias is None else _frozen(bias))
 
     @property
-    def weight(self) -> Weight:
+    def weight(self) -> Weight:  # type: ignore[override]
         if self.scheme is None:
             return self._parameters["weight"]  # type: ignore[return-value]
+        held: Any = self._buffers  # three times as quick as attributes
         if self.scheme.is_fp8:
-            return Fp8Weight(self.values, self.scales)
-        shape = (self.out_features, self.in_features)
-        return Int4Weight(self.words, self.scales, self.columns, shape, self.step, self.group_size)
+            return Fp8Weight(held["values"], held["scales"], reads_as=self.reads_as)
+        sizes = (self.out_features, self.in_features), self.step, self.group_size
+        return Int4Weight(held["words"], held["scales"], held["columns"], *sizes, reads_as=self.reads_as)
 
     def forward(self, x: Tensor) -> Tensor:
         return ops.linear(x, self.weight, self.bias)
@@ -72,12 +73,12 @@ class Linear(nn.Module):
     def _hold(self, weight: Int4Weight | Fp8Weight) -> None:
         if isinstance(weight, Int4Weight):
             self.step, self.group_size = weight.step, weight.group_size
-        for field in fields(weight):
-            new, old = getattr(weight, field.name), self._buffers.get(field.name)
+        for name in ("values", "scales") if isinstance(weight, Fp8Weight) else ("words", "scales", "columns"):
+            new, old = getattr(weight, name), self._buffers.get(name)
             if old is not None and new is not None and not old.is_meta and _alike(old, new):
                 old.copy_(new)  # a captured CUDA graph goes on reading this memory
-            elif isinstance(new, Tensor | None):
-                self.register_buffer(field.name, new, persistent=False)
+            else:
+                self.register_buffer(name, new, persistent=False)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         packed = {id(buffer) for buffer in self._buffers.values()}
@@ -90,6 +91,8 @@ class Linear(nn.Module):
                 result.view(tensor.dtype).view_as(tensor) if result.dtype == torch.uint8 else tensor.to(result.device)
             )
 
+        if self.scheme is not None:
+            self.reads_as = fn(self.scales.new_empty(0, dtype=self.weight.dtype)).dtype
         return super()._apply(keeping_packed_dtypes, recurse)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -113,15 +116,31 @@ class Linear(nn.Module):
         super()._load_from_state_dict(state, prefix, metadata, strict, missing, *rest)
 
 
-def read_layer(name: str, tensors: dict[str, Tensor], scheme: Scheme, shape: tuple[int, int]) -> Int4Weight | Fp8Weight:
-    """Read a weight that has to be of `shape`."""
+class VisitingLinear(Linear):
+    """A layer that runs on `device` wherever its weight is kept, for models that are spread out or offloaded."""
+
+    def __init__(
+        self, weight: Weight, bias: Tensor | None, *, scheme: Scheme, device: torch.device | str | int
+    ) -> None:
+        super().__init__(weight, bias, scheme=scheme)
+        self.device = device
+
+    def forward(self, x: Tensor) -> Tensor:
+        bias = None if self.bias is None else self.bias.to(self.device)
+        return ops.linear(x.to(self.device), self.weight.to(self.device), bias)
+
+
+def read_layer(
+    name: str, tensors: dict[str, Tensor], scheme: Scheme, shape: tuple[int, int], dtype: torch.dtype | None = None
+) -> Int4Weight | Fp8Weight:
+    """Read a weight that has to be of `shape`, for activations of `dtype`."""
     try:
         weight = read(tensors, scheme)
         if weight.shape != shape:
             raise CheckpointError(f"the checkpoint's weight is {list(weight.shape)}, but the model's is {list(shape)}")
     except CheckpointError as error:
         raise CheckpointError(f"layer {name!r}: {error}") from None
-    return weight
+    return replace(weight, reads_as=dtype)
 
 
 def _frozen(tensor: Tensor) -> nn.Parameter:

@@ -14,7 +14,7 @@ from warploom import ops
 from warploom.errors import ArgumentError
 from warploom.nn.linear import Linear
 from warploom.nn.surgery import Model, is_plain_linear, is_tied, replace_modules
-from warploom.ops.api import Weight
+from warploom.quant import Weight
 from warploom.quant.fp8 import BLOCK, Fp8Weight
 
 if TYPE_CHECKING:
@@ -99,7 +99,7 @@ def _own_plan(model: nn.Module, mesh: DeviceMesh) -> dict[str, str]:
     plan = {}
     for name, module in model.named_modules():
         style = next((style for pattern, style in full_plan.items() if fnmatchcase(name, pattern)), None)
-        if style is None or not isinstance(module, nn.Linear | Linear):
+        if style is None or not isinstance(module, nn.Linear):
             continue
         # A layer whose output is gathered can stay whole: better than copying a tied weight or refusing an odd size.
         if style not in _GATHERING or not (is_tied(model, module) or module.out_features % mesh.size()):
@@ -108,7 +108,7 @@ def _own_plan(model: nn.Module, mesh: DeviceMesh) -> dict[str, str]:
 
 
 def _shard(layer: nn.Module, style: str, mesh: DeviceMesh) -> Linear:
-    if not is_plain_linear(layer):
+    if not is_plain_linear(layer) or not isinstance(layer, nn.Linear):
         raise ArgumentError(f"it is a {type(layer).__name__}, not a whole linear layer")
     if style not in _STYLES:
         raise ArgumentError(f"its style is {style!r}, not one of {_STYLES}")

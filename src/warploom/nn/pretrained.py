@@ -1,7 +1,9 @@
 """Load a transformers checkpoint straight into our layers."""
 
-import json
 import os
+import tempfile
+import weakref
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,67 +12,83 @@ from safetensors import SafetensorError
 
 from warploom.errors import CheckpointError
 from warploom.nn.convert import convert_model
-from warploom.quant.config import quant_method
+from warploom.nn.leftovers import refuse_leftovers
+from warploom.nn.stored import survey
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
 
 
-def from_pretrained(name_or_folder: str | os.PathLike[str], **options: Any) -> Any:
-    """Load an AWQ, GPTQ, compressed-tensors, FP8 or 16-bit transformers model, frozen for inference.
+def from_pretrained(
+    name_or_folder: str | os.PathLike[str], *, ignore_tensors: str | Iterable[str] = (), **options: Any
+) -> Any:
+    """Load an AWQ, GPTQ, AutoRound, compressed-tensors, FP8 or 16-bit transformers model, frozen for inference.
 
-    `options` go to transformers' own `from_pretrained`. Quantised layers never exist in 16 bits.
+    `options` go to transformers' own `from_pretrained`. Quantised layers never exist in 16 bits. A tensor that the
+    model has no place for is an error, unless `ignore_tensors` names it, as `skip` names a layer in `quantize_model`.
     """
     try:
-        import transformers
+        from warploom.nn.folders import mirror_in_utf8
     except ModuleNotFoundError as error:
         error.add_note("from_pretrained needs transformers: pip install 'warploom[hf]'")
         raise
-    from warploom.nn import staging
 
     source = os.fspath(name_or_folder)
-    hub = {key: options[key] for key in _HUB_OPTIONS if key in options}
+    ignore = [ignore_tensors] if isinstance(ignore_tensors, str) else list(ignore_tensors)
+    mirror = tempfile.TemporaryDirectory()
+    try:
+        if not mirror_in_utf8(Path(source, options.get("subfolder") or ""), Path(mirror.name)):
+            mirror.cleanup()
+            return _load(source, ignore, options)
+        model = _load(mirror.name, ignore, {**options, "subfolder": ""})
+    except (CheckpointError, FileNotFoundError) as error:
+        raise CheckpointError(f"cannot load {source}: {error}") from None
+    weakref.finalize(model, mirror.cleanup)  # offloaded tensors go on being read from it
+    model.name_or_path = model.config.name_or_path = source
+    return model
+
+
+def _load(source: str, ignore: list[str], options: dict[str, Any]) -> Any:
+    from transformers import AutoConfig
+
+    from warploom.nn import staging
+    from warploom.nn.folders import Folder
+
+    folder = Folder(source, {key: options[key] for key in _HUB_OPTIONS if key in options})
     dtype = options.pop("dtype", None) or options.pop("torch_dtype", None)
-    config, unused = transformers.AutoConfig.from_pretrained(source, return_unused_kwargs=True, **options)
-    architecture = (config.architectures or [""])[0]
-    model_class: Any = getattr(transformers, architecture, transformers.AutoModelForCausalLM)
+    config, unused = AutoConfig.from_pretrained(source, return_unused_kwargs=True, **options)
     if dtype in (None, "auto"):  # the kernels take 16-bit activations
         dtype = torch.float16 if config.dtype == torch.float16 else torch.bfloat16
-    options = {key: value for key, value in options.items() if key in (*unused, *hub, "trust_remote_code")}
+    kept = (*unused, *folder.hub, "trust_remote_code", "code_revision")
+    shortened = any("layer" in key for key in options.keys() - kept)
+    options = {key: value for key, value in options.items() if key in kept}
 
+    if (quantization := folder.quantization_config(config)) is not None:
+        config.quantization_config = staging.StagingConfig(quantization).to_dict()
+        if name := folder.weights_name(quantization):
+            config.transformers_weights = name
     try:
-        quantization = _quantization_config(config, source, hub)
-        if quantization is not None:
-            config.quantization_config = staging.StagingConfig(quantization).to_dict()
-        model, report = model_class.from_pretrained(
+        model, report = _model_class(config, options.get("trust_remote_code")).from_pretrained(
             source, config=config, dtype=dtype, output_loading_info=True, **options
         )
-        if report["missing_keys"]:
-            raise CheckpointError(f"tensors are missing: {sorted(report['missing_keys'])[:8]}")
-        return convert_model(model) if quantization is None else staging.finish(model, quantization)
-    except (CheckpointError, SafetensorError, FileNotFoundError) as error:
-        raise CheckpointError(f"cannot load {source}: {error}") from None
+    except SafetensorError as error:
+        survey(map(str, folder.at_hand("*.safetensors")))  # which names the damaged file
+        raise CheckpointError(str(error)) from None
+    if report["missing_keys"]:
+        raise CheckpointError(f"tensors are missing: {sorted(report['missing_keys'])[:8]}")
+    refuse_leftovers(model, report["unexpected_keys"], ignore, shortened)
+    if quantization is None:
+        return convert_model(model)
+    vars(model.config).pop("transformers_weights", None)
+    return staging.finish(model, quantization, options.get("offload_folder"))
 
 
-def _quantization_config(config: Any, source: str, hub: dict[str, Any]) -> dict[str, Any] | None:
-    """The settings from config.json, or from the file beside it where older tools kept them."""
-    from transformers.utils import cached_file
+def _model_class(config: Any, trust_remote_code: bool | None) -> Any:
+    """The class that the config names: in the checkpoint's own code if that is trusted, or else in transformers."""
+    import transformers
 
-    def find(file: str) -> str | None:
-        return cached_file(source, file, _raise_exceptions_for_missing_entries=False, **hub)
-
-    settings = (
-        getattr(config, "quantization_config", None)
-        or getattr(config.get_text_config(), "quantization_config", None)
-        or getattr(config, "compression_config", None)
-    )
-    if not settings:
-        path = find("quantize_config.json") or find("quant_config.json")
-        if path is None:
-            return None
-        try:
-            settings = json.loads(Path(path).read_bytes())
-        except ValueError as error:
-            raise CheckpointError(f"{Path(path).name} is not valid JSON: {error}") from None
-    if (stem := settings.get("model_file_base_name")) and find(f"{stem}.safetensors"):
-        config.transformers_weights = f"{stem}.safetensors"
-    return {**settings, "quant_method": quant_method(settings)}
+    architecture = (config.architectures or [""])[0]
+    for auto_class, reference in (getattr(config, "auto_map", None) or {}).items():
+        if auto_class.startswith("AutoModel") and reference.endswith(f".{architecture}"):
+            if trust_remote_code or not hasattr(transformers, architecture):
+                return getattr(transformers, auto_class)
+    return getattr(transformers, architecture, transformers.AutoModelForCausalLM)

@@ -1,33 +1,27 @@
-"""Our quantizer for transformers, which does the downloading, renaming and placing of tensors.
+"""Our quantizer for transformers, which does the downloading, and loads every tensor that is not quantised.
 
-While the model is still on the meta device, each quantised layer gives way to a stand-in whose buffers have the names,
-shapes and dtypes in the checkpoint. transformers fills them, and `finish` repacks them a layer at a time.
+While the model is still on the meta device, each quantised layer gives way to an empty stand-in, which transformers
+places on a device. `finish` then reads and packs the layers one at a time, so that none is ever in memory twice.
 """
 
 import re
-from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+import tempfile
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightRenaming
 from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from warploom.errors import CheckpointError
-from warploom.nn.linear import Linear, read_layer
-from warploom.nn.surgery import with_progress
+from warploom.nn.leftovers import CALIBRATION, make_room
+from warploom.nn.linear import Linear, VisitingLinear, read_layer
+from warploom.nn.naming import mark_quantized, renamer
+from warploom.nn.stored import Stored, naming, survey
+from warploom.nn.surgery import is_plain_linear, matrix_of, with_progress
 from warploom.quant.config import TENSOR_NAMES, Config, layer_scheme
 
 _METHOD = "warploom"  # transformers lets nobody take over "gptq" and the like
-
-# Names that only a quantised layer uses.
-_TELLTALES = {name for names in TENSOR_NAMES.values() for name in names} - {"weight", "scale", "scales"}
 
 
 @register_quantization_config(_METHOD)
@@ -37,45 +31,47 @@ class StagingConfig(QuantizationConfigMixin):
         self.checkpoint = checkpoint
 
 
-class _Stored:
-    """The tensors of one module as the checkpoint holds them, without their data, and the files that they are in."""
-
-    def __init__(self) -> None:
-        self.tensors: dict[str, Tensor] = {}
-        self.files: set[str] = set()
-
-    @property
-    def is_quantized(self) -> bool:
-        weight = self.tensors.get("weight")
-        return bool(self.tensors.keys() & _TELLTALES) or (weight is not None and weight.element_size() == 1)
-
-
 class _StandIn(nn.Module):
-    def __init__(self, name: str, layer: nn.Module | None, stored: _Stored, config: Config) -> None:
+    def __init__(self, name: str, layer: Any, stored: Stored, config: Config) -> None:
         super().__init__()
-        if not isinstance(layer, nn.Linear):
+        if layer is None or not is_plain_linear(layer):
             found = "nothing" if layer is None else f"a {type(layer).__name__}"
-            raise CheckpointError(f"layer {name!r} is quantised, but the model has {found} there, not a linear layer")
+            why = "quantised experts are not supported" if "experts" in name else "not a plain linear layer"
+            raise CheckpointError(f"layer {stored.name!r} is quantised, but the model has {found} there: {why}")
         try:
-            self.scheme = layer_scheme(config, name)
+            self.scheme = layer_scheme(config, name, stored.name)
         except CheckpointError as error:
-            raise CheckpointError(f"layer {name!r}: {error}") from None
-        self.files, self.dtype, self.has_bias = stored.files, layer.weight.dtype, layer.bias is not None
-        self.shape = (layer.out_features, layer.in_features)
-        for key in stored.tensors.keys() & {"bias", *TENSOR_NAMES[self.scheme.layout]}:
-            self.register_buffer(key, stored.tensors[key])
-        if "weight" not in stored.tensors:
-            self.weight = torch.empty(0, device="meta")  # some models initialise their children's weights by name
+            raise CheckpointError(f"layer {stored.name!r}: {error}") from None
+        self.stored = stored
+        self.warploom_place = nn.Parameter(torch.empty(1, device="meta"))  # it goes where the layer is to go
+        # Some models initialise their children's tensors by name.
+        self.weight, self.bias = matrix_of(layer).detach(), None if layer.bias is None else layer.bias.detach()
 
-    def repack(self, name: str) -> Linear:
-        tensors = dict(self.named_buffers())
-        weight, bias = read_layer(name, tensors, self.scheme, self.shape), tensors.get("bias")
-        if bias is not None and not self.has_bias and not bias.any():
+    def load(self, offload_folder: str | None) -> Linear:
+        name, (n, k), dtype = self.stored.name, self.weight.shape, self.weight.dtype
+        offloaded = self.warploom_place.is_meta
+        device = "cpu" if offloaded else self.warploom_place.device
+        tensors = {leaf: self.stored.read(leaf, device) for leaf in self.stored.tensors}
+        weight, bias = read_layer(name, tensors, self.scheme, (n, k), dtype), tensors.get("bias")
+        if bias is not None and self.bias is None and not bias.any():
             bias = None  # auto-gptq gives every layer one
-        if (bias is None and self.has_bias) or (bias is not None and bias.shape != self.shape[:1]):
+        if (bias is None and self.bias is not None) or (bias is not None and bias.shape != (n,)):
             found = "missing" if bias is None else f"of shape {list(bias.shape)}"
-            raise CheckpointError(f"layer {name!r}: tensor 'bias' is {found}, expected [{self.shape[0]}]")
-        return Linear(weight, None if bias is None else bias.to(self.dtype), scheme=self.scheme).eval()
+            raise CheckpointError(f"layer {name!r}: tensor 'bias' is {found}, expected [{n}]")
+        bias = None if bias is None else bias.to(dtype)
+
+        hook: Any = getattr(self, "_hf_hook", None)
+        if hook is None:
+            layer = Linear(weight, bias, scheme=self.scheme)
+        else:
+            weight = _on_disk(weight, offload_folder) if offloaded and offload_folder is not None else weight
+            layer = VisitingLinear(weight, bias, scheme=self.scheme, device=hook.execution_device)
+        for leaf in tensors.keys() - {"bias", *TENSOR_NAMES[self.scheme.layout]}:
+            if leaf in CALIBRATION:
+                layer.register_buffer(leaf, tensors[leaf])
+            elif leaf != "weight_zero_point" or tensors[leaf].float().any():
+                raise CheckpointError(f"tensor '{name}.{leaf}' has no place in the {self.scheme.layout!r} format")
+        return layer.eval()
 
 
 @register_quantizer(_METHOD)
@@ -83,61 +79,74 @@ class _Stager(HfQuantizer):
     quantization_config: StagingConfig
     is_trainable = False
 
+    def __init__(self, quantization_config: StagingConfig, **options: Any) -> None:
+        super().__init__(quantization_config, **{**options, "pre_quantized": False})  # so it casts what it loads
+
     def is_serializable(self, *_: Any, **__: Any) -> bool:
         return False
 
+    def param_element_size(self, model: Any, param_name: str, param: Tensor) -> float:
+        """What `device_map="auto"` plans with."""
+        owner = model.get_submodule(param_name.rpartition(".")[0])
+        return owner.stored.nbytes if isinstance(owner, _StandIn) else param.element_size()
+
     def _process_model_before_weight_loading(self, model: Any, **context: Any) -> None:
-        modules = dict(model.named_modules())
-        unused = model._keys_to_ignore_on_load_unexpected or ()  # such as a draft model's layers
-        for name, stored in _survey(model, context["checkpoint_files"]).items():
-            if stored.is_quantized and (name in modules or not any(re.search(each, f"{name}.") for each in unused)):
-                with _naming(stored.files):
-                    stand_in = _StandIn(name, modules.get(name), stored, self.quantization_config.checkpoint)
-                model.set_submodule(name, stand_in)
+        modules, stored = dict(model.named_modules()), survey(context["checkpoint_files"], renamer(model))
+        unused = self.unused = list(model._keys_to_ignore_on_load_unexpected or ())  # such as a draft model's layers
+        self.optional = list(model._keys_to_ignore_on_load_missing or ())
+        quantized = {
+            name: each
+            for name, each in stored.items()
+            if each.is_quantized and (name in modules or not any(re.search(pattern, f"{name}.") for pattern in unused))
+        }
+        _untie(model, quantized, stored)
+        for name, each in quantized.items():
+            with naming(each.files):
+                model.set_submodule(name, _StandIn(name, modules.get(name), each, self.quantization_config.checkpoint))
+        make_room(model, {name: each for name, each in stored.items() if name not in quantized})
+
+        names = {*quantized, *(each.name for each in quantized.values())}
+        ours = [rf"(^|\.){re.escape(name)}(\.weight)?\.\w+$" for name in names]  # a renaming may add `.weight`
+        model._keys_to_ignore_on_load_unexpected = {*unused, *ours}
+        model._keys_to_ignore_on_load_missing = {*self.optional, r"\.warploom_place$"}
 
 
-def finish(model: Any, config: Config) -> Any:
-    """Repack the stand-ins, and leave a model that knows only its checkpoint's own config."""
+def finish(model: Any, config: Config, offload_folder: str | None) -> Any:
+    """Load the stand-ins' layers, and leave a model that knows only its checkpoint's own config."""
     names = [name for name, module in model.named_modules() if isinstance(module, _StandIn)]
     if not names:
         raise CheckpointError(f"the config says {config['quant_method']!r}, but no layer is quantised")
-    for name in with_progress(names, "Packing weights"):
+    on_disk = [f"{name}." for name, device in getattr(model, "hf_device_map", {}).items() if device == "disk"]
+    for name in with_progress(names, "Loading quantised layers"):
         stand_in = model.get_submodule(name)
-        with _naming(stand_in.files):
-            model.set_submodule(name, stand_in.repack(name))
+        to_disk = any(f"{name}.".startswith(prefix.lstrip(".")) for prefix in on_disk)
+        with naming(stand_in.stored.files):
+            model.set_submodule(name, stand_in.load((offload_folder or tempfile.gettempdir()) if to_disk else None))
+    mark_quantized(model, names)
+    model._keys_to_ignore_on_load_unexpected = set(model.hf_quantizer.unused)
+    model._keys_to_ignore_on_load_missing = set(model.hf_quantizer.optional)
     del model.hf_quantizer, model.quantization_method
     model.is_quantized = False
     model.config.quantization_config = config
-    vars(model.config).pop("transformers_weights", None)
     return model.requires_grad_(False)
 
 
-def _survey(model: Any, files: list[str]) -> dict[str, _Stored]:
-    """What the files hold for each module, by the name that the module has in `model`."""
-    renamings = [each for each in get_model_conversion_mapping(model) if isinstance(each, WeightRenaming)]
-    modules, prefix = dict(model.named_modules()), f"{model.base_model_prefix}."
-    survey: dict[str, _Stored] = defaultdict(_Stored)
-    for file in files:
-        with _naming({Path(file).name}), safe_open(file, "pt") as reader:
-            for stored_key in reader.keys():  # noqa: SIM118
-                key = stored_key
-                for renaming in renamings:
-                    key, _ = renaming.rename_source_key(key)
-                name, _, leaf = key.rpartition(".")
-                name = next(
-                    (each for each in (name, prefix + name, name.removeprefix(prefix)) if each in modules), name
-                )
-                survey[name].tensors[leaf] = reader.get_tensor(stored_key).to("meta")  # mapped, so never read
-                survey[name].files.add(Path(file).name)
-    return survey
+def _untie(model: Any, quantized: dict[str, Stored], stored: dict[str, Stored]) -> None:
+    """A layer that is tied to a quantised one and not stored is read from the same tensors. Then no tie is left."""
+    ties = model.all_tied_weights_keys
+    for target, source in [[key.rpartition(".")[0] for key in pair] for pair in ties.items()]:
+        if source in quantized and not (target in stored and stored[target].holds_a_weight):
+            quantized[target] = quantized[source] | stored.get(target, Stored())
+    for target, source in list(ties.items()):
+        if target.rpartition(".")[0] in quantized or source.rpartition(".")[0] in quantized:
+            del ties[target]
+    head = model.get_output_embeddings()
+    if any(module is head for name, module in model.named_modules() if name in quantized):
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
 
 
-@contextmanager
-def _naming(files: set[str]) -> Iterator[None]:
-    where = " and ".join(sorted(files))
-    try:
-        yield
-    except SafetensorError as error:
-        raise CheckpointError(f"{where} is truncated or is not a safetensors file: {error}") from None
-    except CheckpointError as error:
-        raise CheckpointError(f"in {where}, {error}") from None
+def _on_disk(weight: Any, folder: str) -> Any:
+    """The same weight, mapped from a file that lasts as long as it does."""
+    with tempfile.NamedTemporaryFile(dir=folder) as file:
+        torch.save(weight, file.name)
+        return torch.load(file.name, mmap=True, weights_only=False)

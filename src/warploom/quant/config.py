@@ -10,6 +10,7 @@ from warploom.quant.fp8 import BLOCK
 from warploom.quant.int4 import WHOLE_ROW, is_group_size
 
 Config = Mapping[str, Any]
+Names = Collection[str]  # of one layer: the model and its files may name it differently
 
 # The tensors of a layer in each layout, besides its bias.
 TENSOR_NAMES = {
@@ -36,15 +37,28 @@ class Scheme:
         return self.layout in ("fp8", "float-quantized")
 
 
-def layer_scheme(config: Config, name: str | None = None) -> Scheme:
-    """The scheme of the layer called `name`, or without a name, of layers in general."""
+def layer_scheme(config: Config, *names: str | None) -> Scheme:
+    """The scheme of the layer that goes by these names, or without a name, of layers in general."""
     if not isinstance(config, Mapping):
         raise CheckpointError(f"the quantization config must be a dict, not {type(config).__name__}")
-    config = config.get("quantization_config") or config.get("compression_config") or config
-    scheme = _PARSERS[quant_method(config)](config, name)
+    config = plain_keys(config.get("quantization_config") or config.get("compression_config") or config)
+    scheme = _PARSERS[quant_method(config)](config, [name for name in names if name])
     if scheme is None:
         raise CheckpointError("the quantization config says that this layer is not quantised")
     return scheme
+
+
+def plain_keys(config: Config) -> dict[str, Any]:
+    """The same settings, under keys in lower case."""
+    return {key.strip().lower(): value for key, value in config.items()}
+
+
+def merged(config: Config, beside: Config) -> dict[str, Any]:
+    """`config`, with what only the tool's own file says. Tensors do not show their format, so both must agree."""
+    formats = [_find(each, _GPTQ_FORMAT, default="")[1] for each in (config, beside)]
+    if all(formats) and formats[0] != formats[1]:
+        raise CheckpointError(f"it gives the format as {formats[1]!r}, but config.json as {formats[0]!r}")
+    return {**beside, **{key: value for key, value in config.items() if value is not None or key not in beside}}
 
 
 def quant_method(config: Config) -> str:
@@ -56,22 +70,23 @@ def quant_method(config: Config) -> str:
         implied = "awq"
     elif "bits" in config:
         implied = "gptq"
-    method = _setting(config, "quant_method", "method", allowed=(*_PARSERS, "compressed_tensors"), default=implied)
+    method = _setting(config, "quant_method", "method", allowed=(*_PARSERS, *_UNDERSCORED), default=implied)
     return method.replace("_", "-")
 
 
-def names_module(patterns: Iterable[str], name: str) -> bool:
-    """Whether a pattern is a run of the dotted parts of `name` (`*` matches anything), or `re:` and a regex for it."""
+def names_module(patterns: Iterable[str], *names: str) -> bool:
+    """Whether a pattern is a run of the dotted parts of a name (`*` matches anything), or `re:` and a regex for it."""
     return any(
         _matches(pattern[3:], name)
         if pattern.startswith("re:")
         else re.search(r"\." + ".*".join(map(re.escape, pattern.split("*"))) + r"\.", f".{name}.")
         for pattern in patterns
+        for name in names
     )
 
 
-def _awq(config: Config, name: str | None) -> Scheme | None:
-    if name and names_module(config.get("modules_to_not_convert") or (), name):
+def _awq(config: Config, names: Names) -> Scheme | None:
+    if names_module(config.get("modules_to_not_convert") or (), *names):
         return None
     _setting(config, "bits", "w_bit", allowed=[4])
     _setting(config, "version", "format", allowed=["gemm"], default="gemm")
@@ -81,24 +96,38 @@ def _awq(config: Config, name: str | None) -> Scheme | None:
     return Scheme("awq", _group_size(config, "group_size", "q_group_size"))
 
 
-def _gptq(config: Config, name: str | None) -> Scheme | None:
+def _gptq(config: Config, names: Names) -> Scheme | None:
     for pattern, overrides in (config.get("dynamic") or {}).items():
-        if name and _matches(pattern.removeprefix("-:").removeprefix("+:"), name):
+        if any(_matches(pattern.removeprefix("-:").removeprefix("+:"), name) for name in names):
             if pattern.startswith("-:"):
                 return None
-            config = {**config, **overrides}
+            config = {**config, **plain_keys(overrides)}
             break
     _setting(config, "bits", allowed=[4])
     _setting(config, "is_marlin_format", allowed=[False], default=False)
     _setting(config, "pack_dtype", allowed=["int32", "torch.int32"], default="int32")
-    layout = _setting(config, "checkpoint_format", "format", allowed=["gptq", "gptq_v2"], default="gptq")
+    layout = _setting(config, *_GPTQ_FORMAT, allowed=["gptq", "gptq_v2"], default="gptq")
     group_size = _group_size(config, "group_size")
-    reordered = bool(config.get("desc_act")) and not config.get("static_groups") and group_size != WHOLE_ROW
-    return Scheme(layout, group_size, bool(config.get("sym")), reordered)
+    reordered = _flag(config, "desc_act") and not _flag(config, "static_groups") and group_size != WHOLE_ROW
+    return Scheme(layout, group_size, _flag(config, "sym"), reordered)
 
 
-def _fp8(config: Config, name: str | None) -> Scheme | None:
-    if name and names_module(config.get("modules_to_not_convert") or config.get("ignored_layers") or (), name):
+def _auto_round(config: Config, names: Names) -> Scheme | None:
+    """AutoRound writes the tensors of GPTQ v1 or of AWQ."""
+    for pattern, overrides in (config.get("extra_config") or {}).items():
+        if any(name == pattern or _matches(f"(?:{pattern})$", name) for name in names):
+            config = {**config, **overrides}
+            break
+    _setting(config, "bits", allowed=[4])
+    _setting(config, "act_bits", allowed=[16, 32], default=16)
+    _setting(config, "data_type", allowed=["int"], default="int")
+    layouts = {"auto_round:auto_gptq": "gptq", "auto_round:auto_awq": "awq"}
+    layout = layouts[_setting(config, "packing_format", allowed=layouts)]
+    return Scheme(layout, _group_size(config, "group_size"), _flag(config, "sym"))
+
+
+def _fp8(config: Config, names: Names) -> Scheme | None:
+    if names_module(config.get("modules_to_not_convert") or config.get("ignored_layers") or (), *names):
         return None
     _setting(config, "weight_block_size", allowed=[[BLOCK, BLOCK]])
     _setting(config, "activation_scheme", allowed=["dynamic"], default="dynamic")
@@ -107,8 +136,8 @@ def _fp8(config: Config, name: str | None) -> Scheme | None:
     return Scheme("fp8")
 
 
-def _compressed_tensors(config: Config, name: str | None) -> Scheme | None:
-    if name and _closeness(config.get("ignore") or (), name):
+def _compressed_tensors(config: Config, names: Names) -> Scheme | None:
+    if names and _closeness(config.get("ignore") or (), names):
         return None
     if config.get("transform_config"):
         raise CheckpointError("config key 'transform_config' is set, but rotated weights are not supported")
@@ -117,9 +146,9 @@ def _compressed_tensors(config: Config, name: str | None) -> Scheme | None:
     groups = list((config.get("config_groups") or {}).values())
     if not groups or not all(isinstance(group, Mapping) and group.get("weights") for group in groups):
         raise CheckpointError(f"config key 'config_groups' must describe 'weights', but it holds {groups}")
-    if name:
-        groups = [max(groups, key=lambda group: _closeness(group.get("targets") or (), name))]
-        if not _closeness(groups[0].get("targets") or (), name):
+    if names:
+        groups = [max(groups, key=lambda group: _closeness(group.get("targets") or (), names))]
+        if not _closeness(groups[0].get("targets") or (), names):
             return None
     schemes = {_config_group({**group, "format": group.get("format") or config.get("format")}) for group in groups}
     if len(schemes) > 1:
@@ -154,18 +183,21 @@ def _config_group(group: Config) -> Scheme:
     )
 
 
-_PARSERS: dict[str, Callable[[Config, str | None], Scheme | None]] = {
+_PARSERS: dict[str, Callable[[Config, Names], Scheme | None]] = {
     "awq": _awq,
     "gptq": _gptq,
+    "auto-round": _auto_round,
     "compressed-tensors": _compressed_tensors,
     "fp8": _fp8,
 }
+_UNDERSCORED = ("compressed_tensors", "auto_round")
+_GPTQ_FORMAT = ("checkpoint_format", "format")
 
 
-def _closeness(targets: Collection[str], name: str) -> int:
+def _closeness(targets: Collection[str], names: Names) -> int:
     """compressed-tensors prefers a layer's name to a regex, and a regex to its class. 0 is no match."""
-    by_regex = names_module((target for target in targets if target.startswith("re:")), name)
-    return 3 if name in targets else 2 if by_regex else 1 if "Linear" in targets else 0
+    by_regex = names_module((target for target in targets if target.startswith("re:")), *names)
+    return 3 if any(name in targets for name in names) else 2 if by_regex else 1 if "Linear" in targets else 0
 
 
 def _matches(pattern: str, name: str) -> bool:
@@ -197,6 +229,10 @@ def _setting(config: Config, *spellings: str, allowed: Collection[Any], default:
         supported = " or ".join(map(repr, allowed))
         raise CheckpointError(f"config key {key!r} is {config[key]!r}, but only {supported} is supported")
     return value
+
+
+def _flag(config: Config, key: str) -> bool:
+    return bool(_setting(config, key, allowed=[True, False], default=False))
 
 
 def _group_size(config: Config, *spellings: str) -> int:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
 from warploom.errors import ArgumentError
 from warploom.lang.values import cdiv
+from warploom.quant.base import QuantizedWeight, check_part
 from warploom.quant.packing import pad_to_multiples
 
 BLOCK = 128  # the values of K, and the rows of a weight, that share a scale
@@ -25,14 +26,23 @@ def from_blocks(blocks: Tensor, shape: tuple[int, int], dtype: torch.dtype) -> T
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Fp8Weight:
+class Fp8Weight(QuantizedWeight):
     """A weight [N, K] whose elements are `values[n, k] * scales[n // 128, k // 128]`."""
 
     values: Tensor  # float8_e4m3fn [N, K], contiguous
     scales: Tensor  # float32 [ceil(N/128), ceil(K/128)]
+    reads_as: torch.dtype | None = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.values, Tensor) or self.values.ndim != 2:
+            found = list(self.values.shape) if isinstance(self.values, Tensor) else type(self.values).__name__
+            raise ArgumentError(f"the weight's `values` must be a matrix [N, K], not {found}")
+        n, k = self.values.shape
+        check_part("values", self.values, (torch.float8_e4m3fn,), (n, k), self.values)
+        check_part("scales", self.scales, (torch.float32,), (-(-n // BLOCK), -(-k // BLOCK)), self.values)
 
     @property
-    def shape(self) -> tuple[int, int]:
+    def shape(self) -> tuple[int, int]:  # type: ignore[override]
         return self.values.shape[0], self.values.shape[1]
 
     @property
@@ -44,7 +54,7 @@ class Fp8Weight:
         return self.values.nbytes + self.scales.nbytes
 
     def to(self, device: torch.device | str | int) -> Fp8Weight:
-        return Fp8Weight(self.values.to(device=device), self.scales.to(device=device))
+        return replace(self, values=self.values.to(device=device), scales=self.scales.to(device=device))
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The matrix [N, K], computed in fp32 and rounded once to `dtype`, by default fp32."""
@@ -60,7 +70,8 @@ class Fp8Weight:
                 raise ArgumentError(f"a cut at {axis} {start} passes through an FP8 block of {BLOCK} by {BLOCK}")
             blocks.append(slice(start // BLOCK, cdiv(stop, BLOCK)))
         values, scales = self.values[rows, columns], self.scales[tuple(blocks)]
-        return Fp8Weight(*(tensor.clone(memory_format=torch.contiguous_format) for tensor in (values, scales)))
+        values, scales = (tensor.clone(memory_format=torch.contiguous_format) for tensor in (values, scales))
+        return replace(self, values=values, scales=scales)
 
     def __repr__(self) -> str:
         return f"Fp8Weight(shape={self.shape}, device='{self.device}')"

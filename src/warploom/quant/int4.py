@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
 
+from warploom.errors import ArgumentError
 from warploom.lang.values import cdiv
-from warploom.quant.packing import TILE_K, TILE_N, pack_tiles, pad_to_multiples, unpack_tiles
+from warploom.quant.base import FLOATS, QuantizedWeight, check_part
+from warploom.quant.packing import TILE_K, TILE_N, TILE_WORDS, pack_tiles, pad_to_multiples, unpack_tiles
 
 WHOLE_ROW = -1  # the group size that means all of K
 STEPS = (128, 64, 32)  # how often along K the kernels can change scale
@@ -27,7 +29,7 @@ def group_of(positions: Tensor, group_size: int) -> Tensor:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Int4Weight:
+class Int4Weight(QuantizedWeight):
     """A weight [N, K] in the form that the kernels read. `quantize` and `load_weight` make one.
 
     Np is N rounded up to 16. Kp is K, sorted by group and padded to whole steps, rounded up to 128.
@@ -39,6 +41,18 @@ class Int4Weight:
     shape: tuple[int, int]
     step: int
     group_size: int
+    reads_as: torch.dtype | None = field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        (n, k), step, words, columns = self.shape, self.step, self.words, self.columns
+        if step not in STEPS or not (self.group_size == WHOLE_ROW or self.group_size % step == 0 < self.group_size):
+            raise ArgumentError(f"`step` must be one of {STEPS} and divide `group_size` {self.group_size}, not {step}")
+        packed = max(k, columns.numel()) if isinstance(columns, Tensor) else k
+        k_tiles, n_tiles = -(-packed // TILE_K), -(-n // TILE_N)
+        check_part("words", words, (torch.int32,), (k_tiles, n_tiles, TILE_WORDS), words)
+        check_part("scales", self.scales, FLOATS, (k_tiles * TILE_K // step, n_tiles * TILE_N, 2), words)
+        if columns is not None:
+            check_part("columns", columns, (torch.int32,), (k_tiles * TILE_K,), words)
 
     @property
     def device(self) -> torch.device:
@@ -75,9 +89,8 @@ class Int4Weight:
         """The same values as `self.dequantize()[rows, columns]`. The cut may pass through groups."""
         whole = self.unpack()
         groups = whole.column_groups()[columns]
-        return Int4Codes(
-            whole.codes[rows, columns], whole.scales[rows], whole.zeros[rows], self.group_size, groups
-        ).pack()
+        codes = Int4Codes(whole.codes[rows, columns], whole.scales[rows], whole.zeros[rows], self.group_size, groups)
+        return replace(codes.pack(), reads_as=self.reads_as)
 
     def _positions(self) -> Tensor | slice:
         """Where each column of the matrix lies along packed K."""

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from warploom.errors import CheckpointError
 from warploom.lang.values import cdiv
+from warploom.quant.base import FLOATS
 from warploom.quant.config import Config, Scheme, layer_scheme
 from warploom.quant.fp8 import BLOCK, Fp8Weight
 from warploom.quant.int4 import Int4Codes, Int4Weight, group_count, is_group_size
@@ -19,7 +20,6 @@ SYMMETRIC_ZERO = 8
 
 _WORDS = (torch.int32,)
 _INDICES = (torch.int32, torch.int64)
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _EXPONENTS = (torch.float8_e8m0fnu, torch.uint8)
 
 
@@ -46,7 +46,7 @@ def _awq(tensors: Tensors, scheme: Scheme) -> Int4Codes:
     words = _take(tensors, "qweight", _WORDS, None, None)
     k, n = words.shape[0], 8 * words.shape[1]
     count, why = group_count(k, scheme.group_size), _because("qweight", n, k, scheme)
-    scales = _finite("scales", _take(tensors, "scales", _FLOATS, count, n, why=why))
+    scales = _finite("scales", _take(tensors, "scales", FLOATS, count, n, why=why))
     zeros = _take(tensors, "qzeros", _WORDS, count, n // 8, why=why)
     device = words.device
     return Int4Codes(
@@ -60,8 +60,8 @@ def _gptq(tensors: Tensors, scheme: Scheme) -> Int4Codes:
     if "g_idx" in tensors and cdiv(tensors["g_idx"].numel(), 8) == len(words):
         k = tensors["g_idx"].numel()  # the last word may be partly used
     why = _because("qweight", n, k, scheme)
-    groups, count = _groups(tensors, "g_idx", k, scheme, len(_take(tensors, "scales", _FLOATS, None, n, why=why)))
-    scales = _finite("scales", _take(tensors, "scales", _FLOATS, count, n, why=why))
+    groups, count = _groups(tensors, "g_idx", k, scheme, len(_take(tensors, "scales", FLOATS, None, n, why=why)))
+    scales = _finite("scales", _take(tensors, "scales", FLOATS, count, n, why=why))
     zero_words = _take(tensors, "qzeros", _WORDS, count, cdiv(n, 8), why=why).to(words.device)
     zeros = unpack_rows(zero_words + GPTQ_V1_OFFSET if scheme.layout == "gptq" else zero_words)[:, :n]
     if scheme.symmetric and (zeros != SYMMETRIC_ZERO).any():
@@ -76,9 +76,9 @@ def _pack_quantized(tensors: Tensors, scheme: Scheme) -> Int4Codes:
     n, k = _take(tensors, "weight_shape", _INDICES, 2).tolist()
     why = _because("weight_shape", n, k, scheme)
     words = _take(tensors, "weight_packed", _WORDS, n, cdiv(k, 8), why=why)
-    stored = _take(tensors, "weight_scale", _FLOATS, n, None, why=why).shape[1]
+    stored = _take(tensors, "weight_scale", FLOATS, n, None, why=why).shape[1]
     groups, count = _groups(tensors, "weight_g_idx", k, scheme, stored)
-    scales = _finite("weight_scale", _take(tensors, "weight_scale", _FLOATS, n, count, why=why)).to(words.device)
+    scales = _finite("weight_scale", _take(tensors, "weight_scale", FLOATS, n, count, why=why)).to(words.device)
     if scheme.symmetric and "weight_zero_point" not in tensors:
         zeros = torch.full_like(scales, SYMMETRIC_ZERO, dtype=torch.uint8)
     else:
@@ -95,7 +95,7 @@ def _fp8(tensors: Tensors, scheme: Scheme) -> Fp8Weight:
     spellings = ["weight_scale_inv", "scale"] if scheme.layout == "fp8" else ["weight_scale"]
     key = next((key for key in spellings if key in tensors), spellings[0])
     why = f"'weight' is {[n, k]}, in blocks of {BLOCK} by {BLOCK}"
-    scales = _take(tensors, key, _FLOATS + _EXPONENTS, cdiv(n, BLOCK), cdiv(k, BLOCK), why=why)
+    scales = _take(tensors, key, FLOATS + _EXPONENTS, cdiv(n, BLOCK), cdiv(k, BLOCK), why=why)
     if scales.dtype == torch.uint8:
         scales = scales.view(torch.float8_e8m0fnu)
     return Fp8Weight(values.contiguous(), _finite(key, scales.float()).to(values.device).contiguous())

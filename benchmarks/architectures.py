@@ -1,0 +1,188 @@
+"""Builds a tiny model of every causal architecture in transformers, then quantises, saves, reloads and compares it.
+
+The quantised model must give the logits of transformers' own model over the dequantised weights, and the reloaded one
+must give the same again. The surgery and the files are in question, so a torch product stands in for the kernels.
+"""
+
+import argparse
+import copy
+import multiprocessing
+import tempfile
+import traceback
+import warnings
+from collections import defaultdict
+
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+import warploom as wl
+from warploom.nn.surgery import matrix_of
+
+TOKENS = torch.tensor([[5, 9, 12, 7]])
+MAX_PARAMETERS = 30_000_000
+
+# A config takes each of these that it has. Architectures spell one size in many ways.
+SMALL = {
+    128: "vocab_size vocab_size_per_layer_input text_vocab_size unpadded_vocab_size hidden_size d_model "
+    "n_embd n_embed emb_dim embed_dim "
+    "embedding_size embedding_dim word_embed_proj_dim intermediate_size ffn_dim ffn_hidden_size n_inner d_inner d_ff "
+    "dff decoder_ffn_dim encoder_ffn_dim intermediate_size_mlp dense_intermediate_size shared_intermediate_size "
+    "lru_width attention_hidden_size input_embedding_size output_embedding_size",
+    64: "head_dim d_head kv_channels global_head_dim swa_head_dim qk_head_dim moe_intermediate_size "
+    "shared_expert_intermediate_size expert_ffn_hidden_size moe_shared_expert_intermediate_size mamba_d_head "
+    "mamba_head_dim",
+    32: "kv_lora_rank q_lora_rank qk_rope_head_dim qk_nope_head_dim rotary_dim linear_key_head_dim "
+    "linear_value_head_dim hidden_size_per_layer_input mamba_d_state ssm_state_size state_size mamba_chunk_size "
+    "chunk_size",
+    4: "num_experts num_local_experts n_routed_experts moe_num_experts zero_expert_num mamba_n_heads mamba_num_heads",
+    2: "num_attention_heads num_key_value_heads n_head n_heads num_heads attention_heads decoder_attention_heads "
+    "encoder_attention_heads num_decoder_attention_heads num_encoder_attention_heads linear_num_key_heads "
+    "linear_num_value_heads num_experts_per_tok num_experts_per_token moe_k moe_topk "
+    "swa_num_attention_heads swa_num_key_value_heads index_num_heads",
+    1: "n_group num_expert_group n_shared_experts topk_group n_groups mamba_n_groups first_k_dense_replace",
+    0: "num_kv_shared_layers",
+}
+SIZES = {key: size for size, keys in SMALL.items() for key in keys.split()} | {"v_head_dim": 64}
+UNSET = ("head_dim", "num_key_value_heads", "moe_intermediate_size")  # None by default, yet needed
+DEPTHS = (
+    *("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers", "encoder_layers", "depth"),
+    *("num_decoder_layers", "num_encoder_layers", "num_blocks"),
+)
+
+# What the general rules get wrong.
+ZAMBA = {"attention_hidden_size": 256, "attention_head_dim": 128, "kv_channels": 128}
+SPECIAL = {
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}, "ffn_config": {"ffn_hidden_size": 128}},
+    "falcon_h1": {"mamba_d_ssm": 256},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
+    "mamba2": {"num_heads": 4},
+    "mimo_v2_flash": {"num_key_value_heads": 1},
+    "reformer": {"is_decoder": True, "axial_pos_embds_dim": [64, 64], "attn_layers": ["local", "local"]},
+    "xmod": {"default_language": "en_XX"},
+    "zamba": {**ZAMBA, "num_hidden_layers": 3, "layers_block_type": ["linear_attention", "hybrid", "hybrid"]},
+    "zamba2": {**ZAMBA, "num_hidden_layers": 3, "layers_block_type": ["linear_attention", "hybrid", "hybrid"]},
+    "zaya": {"num_experts_per_tok": 1},
+}
+
+
+def shrunk(config, depth):
+    """The arguments for a small copy of a config."""
+    stored = config.to_dict()
+    layers = getattr(config, "num_hidden_layers", None)
+    arguments = {}
+    for key, value in stored.items():
+        if isinstance(inner := vars(config).get(key), transformers.PreTrainedConfig):
+            arguments[key] = {"model_type": inner.model_type, **shrunk(inner, depth)}
+        elif key in DEPTHS and isinstance(value, int):
+            arguments[key] = min(value, depth)
+        elif isinstance(value, list) and len(value) == layers and layers > depth:
+            others = [each for each in value if each not in value[: depth - 1]]  # so that both kinds of layer occur
+            arguments[key] = value[: depth - 1] + (others or value[depth - 1 :])[:1]
+        elif key in SIZES and (isinstance(value, int) or (value is None and ("expert" in key or key in UNSET))):
+            arguments[key] = SIZES[key]
+        elif key.endswith("token_id") and isinstance(value, int | list):
+            arguments[key] = value if isinstance(value, int) and value < 4 else 3
+    if "qk_rope_head_dim" in stored and "head_dim" in arguments:  # latent attention means its rotary part by this
+        arguments["head_dim"] = SIZES["qk_rope_head_dim"]
+    return arguments
+
+
+def reference_model(model_type, folder):
+    """transformers' own model, as it loads it from a file."""
+    kind = transformers.CONFIG_MAPPING[model_type]
+    config = kind(**{**shrunk(kind(), 2), **SPECIAL.get(model_type, {})})
+    with torch.device("meta"):
+        size = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config)).num_parameters()
+    if size > MAX_PARAMETERS:
+        raise MemoryError(f"it still has {size} parameters")
+    torch.manual_seed(0)
+    built = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    built.save_pretrained(folder)
+    model = type(built).from_pretrained(folder, dtype=torch.bfloat16)
+    if not logits(model).isfinite().all():
+        raise ArithmeticError("its logits are not finite")
+    return model
+
+
+def logits(model):
+    torch.manual_seed(0)
+    return model(input_ids=TOKENS, use_cache=False).logits.float()
+
+
+def dequantized_product(x, weight, bias=None):
+    if x.dtype != torch.bfloat16:
+        raise TypeError(f"the kernels would refuse activations in {x.dtype}")
+    dense = weight if isinstance(weight, torch.Tensor) else weight.dequantize(x.dtype)
+    return torch.nn.functional.linear(x, dense, None if bias is None else bias.to(x.dtype))
+
+
+def differ(found, expected):
+    return not (found - expected).norm() <= 0.02 * expected.norm()
+
+
+def round_trip(dense, kind, folder):
+    """The outcome, and its details."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        model = wl.quantize_model(copy.deepcopy(dense), kind, progress=False)
+    reference = copy.deepcopy(dense)
+    for name, layer in model.named_modules():
+        if isinstance(layer, wl.nn.Linear):
+            matrix_of(reference.get_submodule(name)).copy_(layer.weight.dequantize(torch.bfloat16))
+    if differ(found := logits(model), logits(reference)):
+        return "wrong", f"{kind}, once quantised"
+    model.save_pretrained(folder)
+    if not torch.equal(logits(wl.from_pretrained(folder)), found):
+        return "wrong", f"{kind}, once reloaded"
+    if not any("experts" in name and own.ndim > 1 for name, own in model.named_parameters()):
+        return "pass", ""
+    if not any("unquantised" in str(each.message) for each in caught):
+        return "wrong", "its experts stay in 16 bits without a warning"
+    return "pass, with a warning that experts stay in 16 bits", ""
+
+
+@torch.no_grad()
+def examine(model_type):
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+        try:
+            dense = reference_model(model_type, f"{folder}/dense")
+        except Exception as error:
+            return model_type, "not tried: no tiny model runs in transformers itself", repr(error)
+        try:
+            if differ(logits(wl.from_pretrained(f"{folder}/dense")), logits(dense)):
+                return model_type, "wrong", "in 16 bits"
+            outcomes = [round_trip(dense, kind, f"{folder}/{kind}") for kind in ("int4", "fp8")]
+        except wl.Error as error:
+            return model_type, "refused", str(error)
+        except Exception as error:
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            return model_type, "crashed", f"{error!r} in {place.name}: {place.line}"
+        return model_type, *max(outcomes)
+
+
+def prepare():
+    torch.set_num_threads(1)
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.disable_progress_bar()
+    wl.ops.linear = dequantized_product
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("types", nargs="*", default=list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES), help="by default all")
+    parser.add_argument("--jobs", type=int, default=1, help="the number of processes")
+    options = parser.parse_args()
+    outcomes = defaultdict(list)
+    with multiprocessing.Pool(options.jobs, prepare) as pool:
+        for done, (model_type, outcome, details) in enumerate(pool.imap_unordered(examine, options.types), 1):
+            outcomes[outcome].append(model_type)
+            print(f"[{done}/{len(options.types)}] {model_type}: {outcome}  {details[:300]}", flush=True)
+    print(f"\ntransformers {transformers.__version__}")
+    for outcome, names in sorted(outcomes.items()):
+        print(f"{len(names)} {outcome}: {' '.join(sorted(names))}")
+    return int(bool(outcomes.keys() & {"wrong", "crashed"}))
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,49 @@
+"""transformers renames, splits and joins tensors between a model's files and its modules."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming
+
+
+def renamer(model: Any) -> Callable[[str], str]:
+    """From the key of a stored tensor to the key that it would have in `model`, if nothing splits or joins it."""
+    renamings = [each for each in get_model_conversion_mapping(model) if isinstance(each, WeightRenaming)]
+    modules, prefix = dict(model.named_modules(remove_duplicate=False)), f"{model.base_model_prefix}."
+
+    def renamed(key: str) -> str:
+        for renaming in renamings:
+            key, _ = renaming.rename_source_key(key)
+        return key
+
+    def rename(stored: str) -> str:
+        # Some renamings know a layer only by its `weight`.
+        name, _, leaf = stored.rpartition(".")
+        keys = [renamed(stored), renamed(f"{name}.weight").removesuffix("weight") + leaf, stored]
+        spellings = (each for key in keys for each in (key, prefix + key, key.removeprefix(prefix)))
+        return next((key for key in spellings if key.rpartition(".")[0] in modules), keys[0])
+
+    return rename
+
+
+def mark_quantized(model: Any, layers: Iterable[str]) -> None:
+    """Tells transformers of these quantised layers, whose tensors it cannot join or transpose as it saves them."""
+    if not isinstance(model, PreTrainedModel):
+        return
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel):
+            module.config._is_quantized = True  # some models then call a layer in place of reading its weight
+    conversions = getattr(model, "_weight_conversions", None)
+    if conversions is None:
+        conversions = get_model_conversion_mapping(model, add_legacy=False)
+    keys = [f"{name}.weight" for name in layers]
+
+    def needs_a_matrix(conversion: Any) -> bool:
+        renamed = [found for found in map(conversion.reverse_transform().rename_source_key, keys) if found[1]]
+        return any(isinstance(conversion, WeightConverter) or not key.endswith(".weight") for key, _ in renamed)
+
+    saved_as_another_type = model.config.model_type != type(model.config).model_type
+    if saved_as_another_type or any(map(needs_a_matrix, conversions)):
+        model._weight_conversions = []  # every tensor under the model's own name, which transformers loads too
