@@ -23,7 +23,7 @@ def report(error, kernel, *args, target="sm_90a", sms=None):
 
 def twins(error, kernel, x, expected, *, says, target="sm_90a", sms=None):
     """`kernel(fixed, x, y)` is reported in all these words, and once fixed it leaves `expected` in `y`."""
-    text = report(error, kernel, False, x.clone(), torch.zeros_like(expected), target=target, sms=sms)
+    text = report(error, kernel, False, x, torch.zeros_like(expected), target=target, sms=sms)
     assert not [words for words in says if words not in text], text
     y = torch.zeros_like(expected)
     with wl.simulate(target, sms=sms):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from warploom.compiler.accumulators import move_accumulators
+from warploom.compiler.budgets import settle_register_budgets
 from warploom.compiler.contraction import contract_products
 from warploom.compiler.inference import infer_layouts
 from warploom.compiler.lowering import lower_tiles
@@ -16,6 +17,7 @@ from warploom.ir.kernel import Kernel
 
 PASSES = (
     verify_scopes,
+    settle_register_budgets,
     remove_dead_tiles,
     move_accumulators,  # before fusion, while each read of an accumulator is an operation of its own
     contract_products,  # before fusion too, whose reach must not decide how a result is rounded

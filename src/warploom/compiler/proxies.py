@@ -104,7 +104,7 @@ class _Debts:
         for previous, statement in zip([None, *block], block, strict=False):
             match statement:
                 case core.Scope(body, group):
-                    inside = frozenset((start + i) // self.lanes for start in group.starts for i in range(group.size))
+                    inside = frozenset(group.warps(self.lanes))
                     spared = inside if group.is_whole(self.lanes) else frozenset()  # a lane fences only for itself
                     debtors = (debtors - spared) | self.follow(body, inside, debtors & inside)
                 case core.If(_, then, otherwise):

@@ -27,6 +27,10 @@ class Group:
         """Whether it consists of whole aligned units of that many threads, such as warps."""
         return self.size % threads == 0 and all(start % threads == 0 for start in self.starts)
 
+    def warps(self, lanes: int) -> list[int]:
+        """Those with a thread in it."""
+        return sorted({w for start in self.starts for w in range(start // lanes, (start + self.size - 1) // lanes + 1)})
+
     def __str__(self) -> str:
         first, last = self.starts[0], self.starts[-1] + self.size - 1
         if len(self.starts) > 1:
@@ -131,7 +135,7 @@ class Assign(Statement):
 
 @dataclass(eq=False)
 class If(Statement):
-    """The condition agrees across a warp."""
+    """The condition agrees across the thread group."""
 
     condition: Expr
     then: Block

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from warploom.ir.core import Group
 from warploom.ir.expr import Expr
+from warploom.ir.kernel import Kernel
 from warploom.isa.machine import Address, Blocked, Instruction, Machine, Writer
 
 
@@ -132,13 +133,22 @@ class AllowNextKernel(Instruction):
         return c.ptx("allow_next_kernel", "griddepcontrol.launch_dependents;")
 
 
+def registers_at_entry(kernel: Kernel) -> int:
+    """What ptxas gives each thread of a kernel that moves registers. A quarter of a multiprocessor has 512 a lane."""
+    warps_a_quarter = -(-kernel.warps * kernel.min_blocks_per_sm // 4)
+    return min(256, 512 // warps_a_quarter // 8 * 8)
+
+
 @dataclass(eq=False)
 class SetRegisters(Instruction):
     """Moves registers between the warpgroups of a block."""
 
     number: int
-    grow: bool
+    grow: bool = False  # settled once the whole kernel is known
 
     def text(self, c: Writer) -> str:
         change = "inc" if self.grow else "dec"
         return c.ptx(f"set_registers_{self.number}", f"setmaxnreg.{change}.sync.aligned.u32 {self.number};")
+
+    def run(self, warp: Machine) -> Iterator[Blocked]:
+        return warp.set_registers(self.number, self.grow)

@@ -18,8 +18,6 @@ from warploom.lang.control import Region, ThreadGroup
 from warploom.lang.values import index_expr
 from warploom.lang.views import Pointer
 
-REGISTER_FILE = 1 << 16
-
 
 @contextmanager
 def _marked(name: str) -> Iterator[None]:
@@ -84,7 +82,7 @@ class Threads:
         b.require("setmaxnreg", "register reallocation")
         if constant_int(count, "a register count", 24) % 8 or count > 256 or not b.group.is_whole(WARPGROUP):
             raise CompileError("`set_registers` takes a multiple of 8 from 24 to 256, in whole warpgroups")
-        b.emit(sync.SetRegisters(count, count * b.kernel.threads * b.kernel.min_blocks_per_sm > REGISTER_FILE))
+        b.emit(sync.SetRegisters(count))
 
     # ---- Between kernels
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import TypeVar
 
 import numpy as np
 
-from warploom.errors import DeadlockError, MemoryAccessError
+from warploom.errors import DeadlockError, MemoryAccessError, SimulationError
 from warploom.ir import core
 from warploom.ir.core import Block, Statement
 from warploom.isa.machine import Blocked, Instruction
@@ -15,6 +17,7 @@ from warploom.sim.order import race
 from warploom.sim.warp import Warp
 
 MAX_LAPS = 1 << 17  # of one `while` loop
+Choice = TypeVar("Choice")
 
 
 class Jump(Exception):
@@ -52,7 +55,7 @@ def _block(warp: Warp, block: Block) -> Iterator[Blocked]:
             case core.Assign(var, value):
                 warp.assign(var, warp.value(value))
             case core.If(condition, then, otherwise):
-                yield from _block(warp, then if warp.uniform(condition) else otherwise)
+                yield from _block(warp, then if _agreed(warp, bool(warp.uniform(condition))) else otherwise)
             case core.Scope():
                 yield from _scope(warp, statement)
             case core.For() | core.Loop():
@@ -80,11 +83,39 @@ def _scope(warp: Warp, scope: core.Scope) -> Iterator[Blocked]:
         warp.activate(active)
 
 
+def _agreed(warp: Warp, choice: Choice) -> Choice:
+    """The first warp of a group to come to a branch or a loop sets the course for the others."""
+    group, lanes = warp.group, warp.lanes
+    if group.size <= lanes or not (len(group.starts) == 1 or group.is_whole(lanes)):
+        return choice
+    which = group.key, bisect_left(group.starts, (warp.index + 1) * lanes)
+    course, position = warp.block.courses[which], warp.choices[which]
+    warp.choices[which] += 1
+    if position == len(course):
+        course.append((choice, warp))
+    elif (first := course[position])[0] != choice:
+        raise warp.fault(
+            SimulationError,
+            f"the threads of a group must agree on a branch or a loop, but warp {first[1].index} has {first[0]} and "
+            f"warp {warp.index} has {choice}: a variable that only some of them assigned differs from then on",
+        )
+    return choice
+
+
+def _laps(warp: Warp, loop: core.For) -> range:
+    laps, grid = _agreed(warp, range(*map(warp.uniform, (loop.start, loop.stop, loop.step)))), warp.grid
+    grid.longest_loop = max(grid.longest_loop, len(laps))
+    if grid.lap_limit is not None and len(laps) > grid.lap_limit:
+        raise warp.fault(SimulationError, "junk reaches the bounds of this loop")
+    least, most = loop.var.dtype.limits
+    if laps and not least <= laps[-1] + laps.step <= most:
+        raise warp.fault(SimulationError, f"the index overflows {loop.var.dtype} as it steps past the end of {laps}")
+    return laps
+
+
 def _loop(warp: Warp, loop: core.For | core.Loop) -> Iterator[Blocked]:
     counted = isinstance(loop, core.For)
-    laps = (
-        range(*map(warp.uniform, (loop.start, loop.stop, loop.step))) if isinstance(loop, core.For) else range(MAX_LAPS)
-    )
+    laps = _laps(warp, loop) if isinstance(loop, core.For) else range(MAX_LAPS)
     for lap in laps:
         if isinstance(loop, core.For):
             warp.variables[loop.var] = loop.var.dtype.numpy(lap)

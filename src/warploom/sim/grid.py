@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from warploom.errors import DeadlockError, MemoryAccessError, RaceError
+from warploom.errors import DeadlockError, MemoryAccessError, RaceError, SimulationError
 from warploom.ir.kernel import Kernel
 from warploom.ir.launch import Launch
 from warploom.isa.machine import Blocked
 from warploom.sim.deadlock import deadlock
-from warploom.sim.execution import run_warp
+from warploom.sim.execution import MAX_LAPS, run_warp
 from warploom.sim.order import Actor
 from warploom.sim.state import Buffer, Cluster, Grid, Write
 from warploom.sim.warp import Observer, Warp
@@ -58,28 +58,59 @@ def _room(kernel: Kernel, launch: Launch) -> int:
     return max(1, kernel.target.sms * per_sm // math.prod(launch.cluster))
 
 
+class Scheduler:
+    """Runs each cluster as far as it can go. Only a write to a semaphore lets one that is stuck go further."""
+
+    def __init__(self, grid: Grid, observer: Observer | None) -> None:
+        self.grid, self.observer = grid, observer
+        self.residents: dict[Cluster, Resident] = {}
+
+    def run(self) -> None:
+        grid, launch = self.grid, self.grid.launch
+        room = _room(grid.kernel, launch)
+        steps = zip(launch.grid[::-1], launch.cluster[::-1], strict=True)
+        for corner in itertools.product(*(range(0, size, step) for size, step in steps)):
+            self._make_room(room - 1, filled_sms=grid.kernel.target.sms)
+            cluster = Cluster(grid, corner[::-1])
+            self.residents[cluster] = Resident(cluster, self.observer)
+            self._resume([cluster])
+        self._make_room(0, filled_sms=0)
+
+    def _resume(self, clusters: Iterable[Cluster]) -> bool:
+        """Runs these, and those that they wake. Returns whether any could go on."""
+        moved, woken = False, self.grid.woken
+        woken += clusters
+        while woken:
+            resident = self.residents.get(woken.pop())
+            while resident and resident.advance():
+                moved = True
+            if resident and not resident.running:
+                del self.residents[resident.cluster]
+                for block in resident.cluster.blocks:
+                    block.check_exit()
+                    self.grid.finished_blocks += 1
+        return moved
+
+    def _make_room(self, most: int, filled_sms: int) -> None:
+        while len(self.residents) > most:
+            if not self._resume(self.residents):  # a plain store or an atomic may have set a semaphore, and woken none
+                stuck = [{w: each.waiting.get(w) for w in cluster.warps} for cluster, each in self.residents.items()]
+                raise deadlock(stuck, filled_sms)
+
+
 def _run(grid: Grid, observer: Observer | None = None) -> None:
-    launch, room = grid.launch, _room(grid.kernel, grid.launch)
-    corners = itertools.product(
-        *(range(0, size, step) for size, step in zip(launch.grid[::-1], launch.cluster[::-1], strict=True))
-    )
-    residents: list[Resident] = []
+    """Adds to a report whatever was odd before it."""
+    scheduler = Scheduler(grid, observer)
     try:
-        for corner in itertools.chain(corners, [None]):
-            if corner is not None and len(residents) < room:
-                residents.append(Resident(Cluster(grid, corner[::-1]), observer))
-            elif residents:
-                stuck = [{warp: each.waiting.get(warp) for warp in each.cluster.warps} for each in residents]
-                raise deadlock(stuck, filled_sms=0 if corner is None else grid.kernel.target.sms)
-            while any([resident.advance() for resident in residents]):  # noqa: C419 (every cluster takes its turn)
-                for resident in [resident for resident in residents if not resident.running]:
-                    residents.remove(resident)
-                    for block in resident.cluster.blocks:
-                        block.check_exit()
-                        grid.finished_blocks += 1
-    except (RaceError, DeadlockError) as error:
-        suspicions = [warp.suspicion for resident in residents for warp in resident.cluster.warps if warp.suspicion]
-        raise type(error)("\n".join([str(error), *suspicions[:1]])) from None
+        scheduler.run()
+    except SimulationError as error:
+        junk = [*grid.undefined.values()]
+        if isinstance(error, RaceError | DeadlockError):
+            notes = [warp.suspicion for cluster in scheduler.residents for warp in cluster.warps if warp.suspicion][:1]
+        else:
+            notes, junk = [], [*junk, *grid.uninitialised.values()]
+        notes += [f"This may be the cause: {text}" for text in junk]
+        raise type(error)("\n".join([str(error), *notes])) from None
 
 
 def simulate_launch(
@@ -87,28 +118,28 @@ def simulate_launch(
 ) -> None:
     """Runs the launch on the buffers, in place.
 
-    Uninitialised memory holds a poison pattern. If any was read, the launch runs again with the other patterns, and a
-    write to global memory that changes is the fault. Reading junk and dropping it, as ragged tiles do, is none.
+    Uninitialised memory and undefined results hold a poison pattern. If any arose, the launch runs again with the other
+    patterns, and a write to global memory that changes is the fault. Dropping junk, as ragged tiles do, is none.
     """
     with np.errstate(all="ignore"):
         latest = first = Grid(kernel, launch, buffers, POISONS[0])
         try:
             _run(first, observer)
-        except MemoryAccessError as error:
-            causes = (f"This may be the cause: {text}" for text in first.uninitialised.values())
-            raise MemoryAccessError("\n".join([str(error), *causes])) from None
         finally:
             print("".join(first.output), end="")
-        suspects = [
+        unset = [
             *first.uninitialised.values(),
             *(f"a register tile starts without a value:\n{span}" for span in kernel.undefined),
         ]
+        suspects = [*(f"there is {text}" for text in first.undefined.values()), *unset]
         for poison in POISONS[1:] if suspects else ():
             latest.undo()
             latest = Grid(kernel, launch, buffers, poison)
+            latest.lap_limit = max(first.longest_loop, MAX_LAPS)
             _run(latest)
             if place := _first_difference(first.writes, latest.writes):
-                raise MemoryAccessError("\n".join([f"an uninitialised value reaches {place}", *suspects]))
+                error, what = (MemoryAccessError, "uninitialised") if unset else (SimulationError, "undefined")
+                raise error("\n".join([f"an {what} value reaches {place}", *suspects]))
 
 
 def _first_difference(writes: list[Write], others: list[Write]) -> str | None:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from warploom.sim.order import Event
+from warploom.sim.order import Clock, Event
 
 PAGE = 512
 NO_LANE = -1
@@ -103,6 +103,12 @@ class History:
 
     def record(self, footprint: Footprint, kind: str, event: Event) -> None:
         self.latest[kind].setdefault(footprint, {})[event.agent] = event
+
+    def forget(self, footprint: Footprint, clock: Clock) -> None:
+        """Before a write: what is ordered after that is also ordered after the accesses which the writer knows."""
+        for accesses in self.latest.values():
+            if events := accesses.get(footprint):
+                accesses[footprint] = {agent: event for agent, event in events.items() if not event.precedes(clock)}
 
     def events(self) -> Iterator[tuple[str, Footprint, Event]]:
         for kind, accesses in self.latest.items():

@@ -7,8 +7,11 @@ not by the order in which the simulator happened to run warps, one run covers ev
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from operator import itemgetter
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -46,6 +49,41 @@ class Lanes(Ordinary):
     warp: Actor
 
 
+class Relayed:
+    """An agent of the whole grid. What a warp knows of it passes through a semaphore as it is."""
+
+
+class Chain(Ordinary, Relayed):
+    """Releases of semaphores, each ordered after the one before. Its time is their number.
+
+    Whoever knows one of them knows all that its warp knew. That stays with the warp's cluster, in `Exports`, and is not
+    copied from block to block, so that clocks stay small however long the chain grows.
+    """
+
+    def __init__(self) -> None:
+        self.length, self.fenced = 0, {"global": Relayed()}
+
+
+class Exports:
+    """What a cluster's warps knew when they released semaphores."""
+
+    def __init__(self) -> None:
+        self.releases: dict[Chain, list[tuple[int, Clock]]] = defaultdict(list)
+
+    def release(self, known: Clock) -> Clock:
+        """Returns what the semaphore carries."""
+        chain = next((one for one, time in known.items() if isinstance(one, Chain) and time == one.length), Chain())
+        known[chain] = chain.length = chain.length + 1
+        self.releases[chain].append((chain.length, known))
+        return {agent: time for agent, time in known.items() if isinstance(agent, Relayed)}
+
+    def seen_by(self, clock: Clock, through: Callable[[Chain], object] = lambda chain: chain) -> Iterator[Clock]:
+        """The latest on each chain that the clock knows of, directly or `through` a shadow of the chain."""
+        for chain, releases in self.releases.items():
+            if count := bisect_right(releases, clock.get(through(chain), 0), key=itemgetter(0)):
+                yield releases[count - 1][1]
+
+
 class Passed(NamedTuple):
     """The shadow of an agent that a relaxed barrier carries."""
 
@@ -55,6 +93,10 @@ class Passed(NamedTuple):
 def relaxed(clock: Clock) -> Clock:
     result = {agent: time for agent, time in clock.items() if isinstance(agent, Passed)}
     return join(result, {Passed(agent): time for agent, time in clock.items() if not isinstance(agent, Passed)})
+
+
+def _fenced(chain: Chain) -> object:
+    return chain.fenced["global"]
 
 
 class Event(NamedTuple):
@@ -69,15 +111,26 @@ class Event(NamedTuple):
     shadow: object = None  # for an ordinary access, what a proxy fence makes of its agent
 
     def precedes(self, clock: Clock) -> bool:
-        return clock.get(self.agent, 0) >= self.time
-
-    def is_fenced(self, clock: Clock, reading: bool) -> bool:
-        """Whether a proxy fence lies between an ordinary access and the holder of the clock."""
-        return max(clock.get(self.shadow, 0), clock.get(Passed(self.shadow), 0) * reading) >= self.time
+        return clock.get(self.agent, 0) >= self.time or self._is_exported(self.agent, clock)
 
     def has_passed(self, clock: Clock) -> bool:
         """Whether it is known to be over, if only through a relaxed barrier, which shows none of its writes."""
-        return self.precedes(clock) or clock.get(Passed(self.agent), 0) >= self.time
+        passed = self._replace(agent=Passed(self.agent))
+        return self.precedes(clock) or passed.precedes(clock) or self._is_exported(self.agent, clock, Passed)
+
+    def is_fenced(self, clock: Clock, reading: bool) -> bool:
+        """Whether a proxy fence lies between an ordinary access and the holder of the clock."""
+        if clock.get(self.shadow, 0) >= self.time:
+            return True
+        shadow = self._replace(agent=self.shadow)
+        if reading:
+            return shadow.has_passed(clock)
+        in_global = self.shadow is self.agent.fenced.get("global")
+        return shadow.precedes(clock) or (in_global and self._is_exported(self.agent, clock, _fenced))
+
+    def _is_exported(self, agent: object, clock: Clock, *through: Callable[[Chain], object]) -> bool:
+        exports = self.warp.block.exports
+        return any(known.get(agent, 0) >= self.time for known in exports.seen_by(clock, *through))
 
     def __str__(self) -> str:
         operation = f"{self.operation} of " * bool(self.operation)
@@ -89,7 +142,7 @@ class Site:
     """A block, as far as order goes. As an agent, it shows only that it has started."""
 
     name: str
-    cluster: object
+    exports: Exports  # which the blocks of a cluster share
 
 
 class Actor:
@@ -162,7 +215,7 @@ def missing_order(event: Event, later: Actor) -> str:
         return "a `self.sync()`"
     if earlier.block is later.block:
         return "a `self.sync()` of a group that holds both, or an mbarrier that one arrives at and the other waits on"
-    if earlier.block.cluster is later.block.cluster:
+    if earlier.block.exports is later.block.exports:
         return "a `cluster.sync()` that is not relaxed, or an mbarrier that one arrives at and the other waits on"
     return "`atomic_add`, or a semaphore that is released after a `self.sync()`, since blocks run in any order"
 

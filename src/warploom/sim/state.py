@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +17,7 @@ from warploom.ir.launch import SLOT, Launch
 from warploom.ir.memory import BarrierMemory
 from warploom.sim.barriers import MBarrier, Queue, Rendezvous
 from warploom.sim.memory import VERBS, Atlas, History, Memory
-from warploom.sim.order import Actor, Clock, Event, Site, join
+from warploom.sim.order import Actor, Clock, Event, Exports, Site, join
 from warploom.sim.program import program_of
 from warploom.sim.tensor_memory import TensorMemory
 
@@ -52,8 +53,13 @@ class Grid:
         self.blocks, self.finished_blocks = math.prod(launch.grid), 0
         self.program = program_of(kernel)
         self.semaphores: dict[int, Clock] = {}
+        self.sleepers: dict[tuple[int, int], list[Cluster]] = defaultdict(list)  # by semaphore and awaited value
+        self.woken: list[Cluster] = []
         self.writes: list[Write] = []
         self.uninitialised: dict[Any, str] = {}
+        self.undefined: dict[Any, str] = {}  # results of arithmetic
+        self.longest_loop = 0
+        self.lap_limit: int | None = None  # for a run whose junk could make a loop endless
         self.output: list[str] = []
         self.print = self.output.append
 
@@ -110,6 +116,7 @@ class Grid:
 
 class Cluster:
     def __init__(self, grid: Grid, corner: Sequence[int]) -> None:
+        self.exports = Exports()
         steps = itertools.product(*map(range, grid.launch.cluster[::-1]))
         positions = ([at + step for at, step in zip(corner, steps[::-1], strict=True)] for steps in steps)
         self.blocks = [Block(grid, self, position, rank) for rank, position in enumerate(positions)]
@@ -118,11 +125,9 @@ class Cluster:
 
 
 class Block(Site):
-    cluster: Cluster
-
     def __init__(self, grid: Grid, cluster: Cluster, position: Sequence[int], rank: int) -> None:
-        super().__init__(f"block {tuple(position)}", cluster)
-        self.grid, self.rank = grid, rank
+        super().__init__(f"block {tuple(position)}", cluster.exports)
+        self.grid, self.cluster, self.rank = grid, cluster, rank
         self.specials = {
             "cluster_rank": np.int32(rank),
             **{f"block_{a}": np.int32(at) for a, at in zip("xyz", position, strict=True)},
@@ -136,6 +141,8 @@ class Block(Site):
         self.barriers: dict[tuple[BarrierMemory, int], MBarrier] = {}
         self.meetings: dict[Any, Rendezvous] = {}
         self.queues: dict[Any, Queue] = {}
+        self.spare_registers = 0  # a lane's, summed over the warps that gave them up
+        self.courses: dict[Any, list[Any]] = defaultdict(list)  # each thread group's choices at its branches and loops
         self.warps: list[Actor] = []
 
     def check_exit(self) -> None:

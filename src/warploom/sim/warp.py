@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,12 +16,13 @@ from warploom.ir.kernel import MapParameter
 from warploom.ir.launch import TensorMap
 from warploom.ir.memory import BarrierRef
 from warploom.isa.machine import Address, Blocked, Instruction, Stamp
+from warploom.isa.sync import registers_at_entry
 from warploom.sim.barriers import Batches, MBarrier, Queue, Rendezvous
 from warploom.sim.memory import NO_LANE, VERBS, Access, Footprint, Memory
-from warploom.sim.order import Actor, Clock, Event, Lanes, Passed, race, relaxed
+from warploom.sim.order import Actor, Event, Lanes, Passed, Relayed, race, relaxed
 from warploom.sim.state import Block
 
-PREVIOUS_KERNEL = "the previous kernel"
+PREVIOUS_KERNEL = Relayed()
 FENCES = {"shared": "`fence.proxy_async()`", "global": '`fence.proxy_async(space="global")`'}
 Observer = Callable[["Warp", Instruction], None]  # called after each instruction
 
@@ -40,6 +42,9 @@ class Warp(Actor):
         self.unfenced: dict[Registers, Statement] = {}
         self.queues: dict[str, Batches] = {}
         self.owes_cluster_wait = False
+        self.register_budget = registers_at_entry(self.grid.kernel)
+        self.choices: Counter[Any] = Counter()  # how many it has made in each of its block's `courses`
+        self.junk_results = 0
         self.touched: list[int] = []  # for observers: where the latest instruction went in this block's shared memory
 
     # ---- Order
@@ -91,27 +96,40 @@ class Warp(Actor):
         found.check_ready(self)
         return found
 
-    def _semaphore(self, address: Address) -> tuple[np.ndarray, Clock, str]:
+    def _semaphore(self, address: Address) -> tuple[Memory, int]:
         memory, offset = self.memory(address), self.uniform(address.offset)
         self._locate(memory, np.array([offset]), 4)
-        word = memory.data[offset : offset + 4].view(np.int32)
-        return word, self.grid.semaphores.setdefault(memory.origin + offset, {}), memory.describe(offset)
+        return memory, offset
 
     def acquire(self, address: Address, value: int) -> Iterator[Blocked]:
-        word, released, name = self._semaphore(address)
-        yield Blocked(lambda: word[0] == value, lambda: f"for the semaphore {name} to be {value}, and it is {word[0]}")
-        self.learn(released)
+        memory, offset = self._semaphore(address)
+        word = memory.data[offset : offset + 4].view(np.int32)
+        self.grid.sleepers[memory.origin + offset, value].append(self.block.cluster)
+        yield Blocked(
+            lambda: word[0] == value,
+            lambda: f"for the semaphore {memory.describe(offset)} to be {value}, and it is {word[0]}",
+        )
+        self.learn(self.grid.semaphores.get(memory.origin + offset, {}))
+        for known in self.block.exports.seen_by(self.clock):  # barriers and peers are judged by the clock alone
+            self.learn(known)
 
     def release(self, address: Address, value: int) -> None:
-        _, released, _ = self._semaphore(address)
-        self.grid.write(
-            self.event(),
-            self.memory(address),
-            np.array([self.uniform(address.offset)]),
-            np.array([[value]], np.int32).view(np.uint8),
+        memory, offset = self._semaphore(address)
+        self.grid.write(self.event(), memory, np.array([offset]), np.array([[value]], np.int32).view(np.uint8))
+        self.grid.semaphores[memory.origin + offset] = carried = self.block.exports.release(self.publish())
+        self.learn(carried)
+        self.grid.woken += self.grid.sleepers.pop((memory.origin + offset, value), [])
+
+    def set_registers(self, count: int, grow: bool) -> Iterator[Blocked]:
+        block, more = self.block, count - self.register_budget
+        if more and (more > 0) != grow:
+            message = f"this was compiled to {'take' if grow else 'give'} registers, but the warp comes here with"
+            raise self.fault(SimulationError, f"{message} {self.register_budget}: let it come with one budget only")
+        yield Blocked(
+            lambda: block.spare_registers >= more,
+            lambda: f"for {more} more registers a thread, which no other warpgroup gives up",
         )
-        released.clear()
-        released.update(self.publish())
+        block.spare_registers, self.register_budget = block.spare_registers - more, count
 
     # ---- Values
 
@@ -132,6 +150,14 @@ class Warp(Actor):
                 SimulationError, f"the lanes of a warp must agree on this value, but have {np.unique(seen).tolist()}"
             )
         return int(seen[0])
+
+    def spoil(self, result: Any, where: Any, cause: str) -> Any:
+        """The result, with junk where it is undefined."""
+        self.junk_results += 1
+        if (self.statement.span, cause) not in self.grid.undefined:
+            self.grid.undefined[self.statement.span, cause] = f"{cause} in {self.event()}"
+        junk = np.full(result.itemsize, self.grid.poison, np.uint8).view(result.dtype)[0]
+        return np.where(where, junk, result)[()]
 
     def get(self, operand: Run | Element, count: int) -> np.ndarray:
         unit, slots = self.program.slots(operand, count, self)
@@ -224,6 +250,8 @@ class Warp(Actor):
         if footprint is not None and history is not None:
             event, cause = self._access_event(memory, kind, by, self.statement), self.statement
             self._find_race(memory, footprint, kind, event, not by_lanes)
+            if kind == "write" and memory.is_global:
+                history.forget(footprint, self.clock)
             history.record(footprint, kind, event)
             if by is not None and isinstance(by.agent, Queue) and by_lanes:
                 # Once awaited, a cp.async is like an access by the lane that issued it: others must still sync with it.
