@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hazards import ramp, report, twins
+from hazards import ramp, report
 
 import warploom as wl
 from warploom import RaceError, float32, int32
@@ -54,12 +54,13 @@ def test_a_chain_costs_the_same_for_each_link(monkeypatch, backwards, flag_each)
 class Relay(wl.Script):
     """Block 0 writes `y`, and block 2 doubles it. Block 1 passes the word on, perhaps before it has heard it."""
 
-    def __call__(self, fixed: bool, x: ~float32, y: ~float32):
+    def __call__(self, fixed: bool, first: ~int32, x: ~float32, y: ~float32):
         self.attrs.blocks, self.attrs.warps = 3, 1
-        flags, view = self.global_tensor(int32, [2], requires_clean=False), self.global_view(y, shape=[32])
-        first, second = flags[0].item_ptr(), flags[1].item_ptr()
+        second, view = first + 1, self.global_view(y, shape=[32])
         if self.blockIdx.x == 0:
-            self.store_global(view, self.load_global(self.global_view(x, shape=[32]), offsets=[0], shape=[32]), [0])
+            self.store_global(
+                view, self.load_global(self.global_view(x, shape=[32]), offsets=[0], shape=[32]), offsets=[0]
+            )
             self.sync()
             self.release_semaphore(first, 1)
         elif self.blockIdx.x == 1:
@@ -69,11 +70,16 @@ class Relay(wl.Script):
             self.lock_semaphore(first, 1)
         else:
             self.lock_semaphore(second, 1)
-            self.store_global(view, 2 * self.load_global(view, offsets=[0], shape=[32]), [0])
+            self.store_global(view, 2 * self.load_global(view, offsets=[0], shape=[32]), offsets=[0])
 
 
 def test_a_release_passes_on_only_what_came_before_it():
-    twins(RaceError, Relay(), ramp(32), 2 * ramp(32), says=["`y`[0]", "block (0, 0, 0)", "block (2, 0, 0)"])
+    y = torch.zeros(32)
+    text = report(RaceError, Relay(), False, torch.zeros(2, dtype=torch.int32), ramp(32), y)
+    assert "`y`[0]" in text and "block (0, 0, 0)" in text and "block (2, 0, 0)" in text
+    with wl.simulate():
+        Relay()(True, torch.zeros(2, dtype=torch.int32), ramp(32), y)
+    assert torch.equal(y, 2 * ramp(32))
 
 
 class Forwards(wl.Script):

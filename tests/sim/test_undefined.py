@@ -1,4 +1,4 @@
-"""What the language leaves undefined: integer results, branches that divide a group, and impossible register budgets."""
+"""What the language leaves undefined: integer results, branches that divide a group, and register budgets."""
 
 import pytest
 import torch
