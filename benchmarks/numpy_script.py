@@ -3,7 +3,9 @@
 It shares nothing with the compiler but the table of types, so it can judge the compiler.
 """
 
+import math
 from contextlib import nullcontext
+from fractions import Fraction
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,8 +13,38 @@ import numpy as np
 import warploom as wl
 
 
+def fma(*operands):
+    """`a * b + c` with one rounding: exact arithmetic chooses among the neighbours of a close guess."""
+    kind = operands[0].dtype.type
+
+    def one(a, b, c):
+        guess = kind(np.longdouble(a) * np.longdouble(b) + np.longdouble(c))
+        if not np.isfinite(guess):
+            return guess
+        exact = Fraction(float(a)) * Fraction(float(b)) + Fraction(float(c))
+        guess = kind(float(exact))
+        near = filter(np.isfinite, [guess, np.nextafter(guess, kind(np.inf)), np.nextafter(guess, kind(-np.inf))])
+        return min(near, key=lambda it: (abs(Fraction(float(it)) - exact), it.view(f"u{it.itemsize}") & 1))
+
+    return tile(np.vectorize(one, otypes=[kind])(*map(np.asarray, operands)))
+
+
 class Tile(np.ndarray):
-    """An array with the value semantics of a register tile."""
+    """An array with the value semantics of a register tile. A product, but no copy of one, fuses with a sum."""
+
+    factors = None
+
+    def __mul__(self, other):
+        product = super().__mul__(other)
+        if product.dtype in (np.float32, np.float64):
+            product.factors = self, other
+        return product
+
+    def __add__(self, other):
+        return fma(*self.factors, other) if self.factors else super().__add__(other)
+
+    def __sub__(self, other):
+        return fma(*self.factors, -other) if self.factors else super().__sub__(other)
 
     def __getitem__(self, key):
         return super().__getitem__(key).copy()
@@ -34,10 +66,28 @@ def tile(values) -> Tile:
     return np.array(values).view(Tile)
 
 
-def overlap(view, offsets, shape):
-    """The part of a tile that lies inside a view, as indices into the view and into the tile."""
-    ends = [(max(at, 0), max(min(at + size, extent), at, 0)) for at, size, extent in zip(offsets, shape, view.shape)]
-    return tuple(slice(*end) for end in ends), tuple(slice(a - at, b - at) for (a, b), at in zip(ends, offsets))
+def box(offsets, shape, rows):
+    """The index of each element of a tile, along each axis."""
+    steps = [np.arange(size) if axis or rows is None else np.asarray(rows) for axis, size in enumerate(shape)]
+    return np.ix_(*(step + at for step, at in zip(steps, offsets)))
+
+
+def reached(view, indices, mask, shape=()):
+    """Which elements of a tile lie inside a view and are not masked, and their indices into the view."""
+    inside, *indices = np.broadcast_arrays(True if mask is None else mask, *indices, np.zeros(shape))[:-1]
+    inside = inside & np.all([(at >= 0) & (at < size) for at, size in zip(indices, view.shape)], 0)
+    return inside, tuple(at[inside] for at in indices)
+
+
+def real(function):
+    return staticmethod(lambda x, *more: tile(np.vectorize(function)(x.astype(np.float64), *more).astype(x.dtype)))
+
+
+class Functions:
+    exp, exp2, log, log2, pow = map(real, (math.exp, math.exp2, math.log, math.log2, math.pow))
+    tanh, erf, sin, cos = map(real, (math.tanh, math.erf, math.sin, math.cos))
+    sigmoid, rsqrt = real(lambda x: 1 / (1 + math.exp(-x))), real(lambda x: x**-0.5)
+    reciprocal = rcp = real(lambda x: 1 / x)
 
 
 def reduction(function):
@@ -51,7 +101,8 @@ def reduction(function):
     return reduce
 
 
-class NumpyScript:
+class NumpyScript(Functions):
+    approx, fma = Functions, staticmethod(fma)
     num_threads, target = 1, SimpleNamespace(has=lambda feature: False)
     maximum, minimum, sqrt, round, floor = map(staticmethod, (np.fmax, np.fmin, np.sqrt, np.rint, np.floor))
     sum, max, min, any, all = map(reduction, (np.add, np.fmax, np.fmin, np.logical_or, np.logical_and))
@@ -89,6 +140,26 @@ class NumpyScript:
     def where(self, condition, x, y):
         return tile(np.where(condition, x, y))
 
+    def cumsum(self, x, *, dim, exclusive):
+        is_integer = x.dtype.kind in "biu"
+        wide = x.astype(x.dtype if x.itemsize >= 4 else np.int32 if is_integer else np.float32)
+        sums = np.cumsum(wide, dim, wide.dtype)
+        return (sums - wide if exclusive else sums).astype(wide.dtype if is_integer else x.dtype)
+
+    def sort(self, x, *, dim, descending):
+        keys = x if x.dtype.kind in "biu" else x.astype(np.float64)
+        order = np.argsort((~keys if x.dtype.kind in "biu" else -keys) if descending else keys, dim, kind="stable")
+        return tile(np.take_along_axis(x, order, dim)), tile(order.astype(np.int32))
+
+    def topk(self, x, k, *, dim, largest):
+        return [part.take(range(k), dim) for part in self.sort(x, dim=dim, descending=largest)]
+
+    def argmax(self, x, *, dim, keepdim):
+        return self.topk(x, 1, dim=dim, largest=True)[1]
+
+    def argmin(self, x, *, dim, keepdim):
+        return self.topk(x, 1, dim=dim, largest=False)[1]
+
     def dot(self, a, b):
         return tile(a.astype(np.float32) @ b.astype(np.float32)).astype(np.int32 if a.dtype == np.int8 else np.float32)
 
@@ -104,19 +175,21 @@ class NumpyScript:
     def global_view(self, memory, *, shape, strides):
         return np.lib.stride_tricks.as_strided(memory, shape, [stride * memory.itemsize for stride in strides])
 
-    def load_global(self, view, *, offsets, shape):
-        result, (inside, part) = np.zeros(shape, view.dtype), overlap(view, offsets, shape)
-        result[part] = view[inside]
+    def gather(self, view, indices, *, mask=None, fill=0):
+        inside, places = reached(view, indices, mask)
+        result = np.array(np.broadcast_to(fill, inside.shape), view.dtype)
+        result[inside] = view[places]
         return tile(result)
 
-    def gather(self, view, indices):
-        inside = np.all(np.broadcast_arrays(*((at >= 0) & (at < size) for at, size in zip(indices, view.shape))), 0)
-        values = view[tuple(np.clip(at, 0, size - 1) for at, size in zip(indices, view.shape))]
-        return tile(np.where(inside, values, np.zeros_like(values)))
+    def scatter(self, view, x, indices, *, mask=None):
+        inside, places = reached(view, indices, mask, x.shape)
+        view[places] = np.asarray(x)[inside]
 
-    def store_global(self, view, x, *, offsets):
-        inside, part = overlap(view, offsets, x.shape)
-        view[inside] = x[part]
+    def load_global(self, view, *, offsets, shape, rows=None, **options):
+        return self.gather(view, box(offsets, shape, rows), **options)
+
+    def store_global(self, view, x, *, offsets, rows=None, mask=None):
+        self.scatter(view, x, box(offsets, x.shape, rows), mask=mask)
 
     def shared_tensor(self, *, dtype, shape):
         return tile(np.zeros(shape, dtype.numpy))
@@ -127,5 +200,5 @@ class NumpyScript:
     def store_shared(self, shared, x):
         shared[...] = x
 
-    def copy_async(self, view, shared, offsets):
-        shared[...] = self.load_global(view, offsets=offsets, shape=shared.shape)
+    def copy_async(self, view, shared, offsets, **choice):
+        shared[...] = self.load_global(view, offsets=offsets, shape=shared.shape, **choice)

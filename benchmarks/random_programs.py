@@ -1,71 +1,32 @@
 """Seeded random tile programs, as source that runs both as a kernel and under NumPy.
 
 Every result is defined to the bit: operands are bounded wherever a signed sum could overflow or a float could miss an
-integer's range, and whatever is summed or multiplied in fp32 is first made a small integer.
+integer's range, whatever is summed along an axis is first made a small integer, and a function that each machine
+rounds in its own way is taken at a few points and rounded coarsely.
 """
 
 import linecache
 import math
-import random
-from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import torch
 from numpy_script import NumpyScript
+from random_source import FLOATS, INTEGERS, STORAGE_ONLY, Source, Tile, prime_factors, random_layout
 
 import warploom as wl
 from warploom.dtypes import BY_NAME, DataType
-from warploom.layout.register import NO_AXIS, Digit, RegisterLayout
 
-FLOATS = [wl.float16, wl.bfloat16, wl.float32, wl.float32, wl.float64]
-INTEGERS = [wl.int8, wl.uint8, wl.int16, wl.uint16, wl.int32, wl.int32, wl.uint32, wl.int64, wl.uint64]
-STORAGE_ONLY = [wl.float8_e4m3fn, wl.float8_e5m2, wl.float8_e4m3fnuz, wl.float8_e5m2fnuz, wl.int4, wl.uint4]
-SIDES = [1, 2, 3, 4, 5, 8, 8, 12, 16, 16, 24, 32, 32, 40, 64, 64, 96, 128, 200]
-THREADS_AT_LEAST, WORDS_AT_MOST = 32, 48  # keeps compile times short
+ON_ANY_NUMBER = ["exp", "exp2", "tanh", "erf", "sigmoid", "sin", "cos"]
+ON_ANY_NUMBER += ["approx.exp", "approx.exp2", "approx.tanh", "approx.sin", "approx.cos"]
+ON_POSITIVE_NUMBERS = ["log", "log2", "pow", "rsqrt", "reciprocal", "approx.log2", "approx.rcp", "approx.rsqrt"]
 
 
-def prime_factors(number: int) -> list[int]:
-    factor = next((factor for factor in range(2, number + 1) if number % factor == 0), None)
-    return [] if factor is None else [factor, *prime_factors(number // factor)]
-
-
-def random_layout(seed: int, shape, threads: int) -> RegisterLayout:
-    """Deals the prime factors of the sides out among threads and registers. Threads left over hold copies."""
-    rng, across, within = random.Random(seed), [], []
-    for axis, side in enumerate(shape):
-        stride, factors = 1, prime_factors(side)
-        for size in rng.sample(factors, len(factors)):
-            spread = threads % size == 0 and rng.random() < 0.8
-            (across if spread else within).append(Digit(axis, size, stride))
-            threads, stride = threads // size if spread else threads, stride * size
-    across += [Digit(NO_AXIS, size, 0) for size in prime_factors(threads)]
-    return RegisterLayout(tuple(shape), *(tuple(rng.sample(side, len(side))) for side in (across, within)))
-
-
-@dataclass(frozen=True)
-class Tile:
-    name: str
-    dtype: DataType
-    shape: tuple[int, ...]
-
-    def __str__(self) -> str:
-        return self.name
-
-
-class Program:
+class Program(Source):
     """Each method that takes a tile writes one or a few statements that use it."""
 
     def __init__(self, seed: int):
-        self.seed, self.rng, self.data = seed, random.Random(seed), np.random.default_rng(seed)
-        self.blocks, warps = self.rng.choice([1, 1, 2]), self.rng.choice([1, 1, 2, 2, 3, 4, 4, 8])
-        self.scalars = {"p": self.rng.randint(0, 3), "q": self.rng.randint(-3, 9)}
-        self.memories: dict[str, tuple[DataType, np.ndarray]] = {}
-        self.indices = ["p", "q", "self.blockIdx.x"]
-        self.lines = [f"        self.attrs.blocks, self.attrs.warps = {self.blocks}, {warps}"]
-        self.tiles: list[Tile] = []
-        self.depth = 0
+        super().__init__(seed)
         self.load(self.shape(), self.dtype())
         self.statements(self.rng.randint(4, 10))
         for x in self.tiles[-5:]:
@@ -112,128 +73,43 @@ class Program:
                 a, b = (side.astype(np.float64) if dtype.is_float else side for side in sides)
             np.testing.assert_array_equal(a, b, err_msg=f"in `{name}`, with {self.scalars}")
 
-    # ---- Choices
-
-    def shape(self) -> tuple[int, ...]:
-        while not self.is_small(shape := tuple(self.rng.choices(SIDES, k=self.rng.choice([1, 2, 2, 2, 3])))):
-            pass
-        return shape
-
-    def is_small(self, shape) -> bool:
-        return math.prod(shape) // math.gcd(math.prod(shape), THREADS_AT_LEAST) <= WORDS_AT_MOST
-
-    def dtype(self) -> DataType:
-        return self.rng.choice(self.rng.choice([FLOATS, INTEGERS]))
-
-    def number(self, value: int) -> str:
-        """That number, as a constant or as a run-time value."""
-        return self.rng.choice([f"{value}", f"{value}", f"(q + {value - self.scalars['q']})"])
-
-    def index(self, count: int) -> str:
-        """Some value below `count`."""
-        varying = f"({self.rng.choice(self.indices)} * {self.rng.randint(1, 5)} + 1) % {count}"
-        return self.rng.choice([str(self.rng.randrange(count)), varying])
-
-    def condition(self) -> str:
-        a, b = self.rng.sample(self.indices, 2)
-        return self.rng.choice([f"{a} % 2 == 0", f"{a} < {b}", f"{a} > 0 and {b} != 1", f"not {a} // 2 or {b} > 2"])
-
-    def operand(self, shape, dtype: DataType) -> str:
-        """A value of this type that broadcasts to this shape."""
-        fitting = [x for x in self.tiles if all(a in (1, b) for a, b in zip(x.shape[::-1], shape[::-1]))]
-        fitting, luck = [x for x in fitting if len(x.shape) <= len(shape)], self.rng.random()
-        if luck < 0.2:
-            return f"self.cast({self.rng.choice([*self.indices, 0, 1, 3, -2, 100])}, {dtype})"
-        if luck < 0.7 and fitting:
-            return self.converted(self.rng.choice(fitting), dtype)
-        sides = [self.rng.choice([side, side, 1]) for side in shape][self.rng.randrange(len(shape)) :]
-        return self.converted(self.load(sides, self.dtype()), dtype)
-
-    def converted(self, x: Tile, dtype: DataType) -> str:
-        if x.dtype is dtype:
-            return x.name
-        if x.dtype.is_float and dtype.kind in ("int", "uint"):
-            return f"self.cast(self.clip({x}, {max(dtype.limits[0], -100)}, {min(dtype.limits[1], 100)}), {dtype})"
-        return f"self.cast({x}, {dtype})"
-
-    def small(self, x, dtype: DataType) -> str:
-        """Integers so small that their sums and products are exact."""
-        return f"self.round(self.clip({x}, -8, 8))" if dtype.is_float else f"({x} % 17 - 8)"
-
-    def box(self, shape) -> tuple[str, tuple[int, ...]]:
-        """An index of slices and numbers, and the shape that it selects."""
-        items, sizes = [], []
-        for axis, side in enumerate(shape):
-            size = self.rng.choice(
-                [side, side // self.rng.choice([1, *prime_factors(side)]), self.rng.randint(1, side)]
-            )
-            if size == 1 and (sizes or axis < len(shape) - 1):
-                items.append(self.index(side) if side <= 4 else str(self.rng.randrange(side)))
-                continue
-            aligned = side // size <= 4 and self.rng.random() < 0.5
-            start = f"({self.index(side // size)}) * {size}" if aligned else self.rng.randint(0, side - size)
-            items.append(f"{start} : {start} + {size}")
-            sizes.append(size)
-        return (", ".join(items), tuple(sizes)) if self.is_small(sizes) else (":", tuple(shape))
-
-    # ---- Writing
-
-    def line(self, text: str) -> None:
-        self.lines.append("    " * (2 + self.depth) + text)
-
-    def define(self, text: str, dtype: DataType, shape) -> Tile:
-        self.tiles.append(Tile(f"x{len(self.lines)}", dtype, tuple(shape)))
-        self.line(f"{self.tiles[-1]} = {text}")
-        return self.tiles[-1]
-
-    @contextmanager
-    def block(self, heading: str, *indices: str):
-        self.line(heading)
-        outer = self.tiles, self.indices, self.depth
-        self.tiles, self.indices, self.depth = [*self.tiles], [*self.indices, *indices], self.depth + 1
-        yield
-        self.tiles, self.indices, self.depth = outer
+    # ---- Steps
 
     def statements(self, count: int) -> None:
         steps = [self.arithmetic] * 4 + [self.convert, self.select, self.reduce, self.reduce, self.slice, self.insert]
         steps += [self.reshape, self.permute, self.view, self.pin, self.through_shared, self.fresh, self.product]
         steps += [self.shared_product, self.gather, self.scalar] + [self.loop, self.branch] * (self.depth < 2)
+        steps += [self.function, self.fused, self.scan, self.order, self.order, self.irregular_load]
         steps += [self.one_warp, self.copy_engine] * (self.depth == 0)
         for _ in range(count):
             self.rng.choice(steps)(self.rng.choice(self.tiles[-3:]))
 
-    def tensor(self, size: int, dtype: DataType) -> str:
-        """A new parameter, of random values."""
-        if dtype.is_float:
-            values = self.data.normal(size=size) * self.rng.choice([0.01, 1, 8, 8, 500])
-        else:
-            values = self.data.integers(*self.rng.choice([(-9, 10), (-(1 << 63), 1 << 63)]), size)
-        name = f"g{len(self.memories)}"
-        self.memories[name] = dtype, (values % 2 if dtype is wl.boolean else values).astype(dtype.numpy)
-        return name
-
-    def memory(self, shape, dtype: DataType, per_block: bool = False) -> tuple[str, str]:
-        """A view of a new tensor, and offsets at which a tile of this shape may overhang it."""
-        ragged = self.rng.random() < 0.5
-        extents = [max(1, side + ragged * self.rng.choice([0, 0, -1, -8, 3, 8])) for side in shape]
-        offsets = [self.number(ragged * self.rng.choice([0, 0, 0, 1, -1, 4, -8])) for _ in shape]
-        if per_block:
-            extents, offsets = [self.blocks, *extents], ["0", *offsets]
-        strides, size = [0] * len(extents), 1
-        for axis in sorted(range(len(extents)), key=lambda axis: self.rng.random() if ragged else -axis):
-            strides[axis], size = size, size * extents[axis] + ragged * self.rng.choice([0, 0, 1, 8])
-        name = self.tensor(size, dtype)
-        sizes, steps = (", ".join(map(self.number if ragged else str, side)) for side in (extents, strides))
-        view = f"self.global_view({name}, shape=[{sizes}], strides=[{steps}])" + "[self.blockIdx.x]" * per_block
-        return view, f"[{', '.join(offsets[per_block:])}]"
-
-    def load(self, shape, dtype: DataType) -> Tile:
-        view, offsets = self.memory(shape, dtype)
-        return self.define(f"self.load_global({view}, offsets={offsets}, shape={list(shape)})", dtype, shape)
-
     def store(self, x: Tile) -> None:
         view, offsets = self.memory(x.shape, x.dtype, per_block=True)
-        self.line(f"self.store_global({view}, {x}, offsets={offsets})")
+        match self.rng.choice(["box", "box", "box", "rows", "elements"]):
+            case "box":
+                self.line(f"self.store_global({view}, {x}, offsets={offsets})")
+            case "rows":
+                rows = self.rng.choice(["None", self.distinct(x.shape[0])])
+                self.line(f"self.store_global({view}, {x}, offsets={offsets}, rows={rows}, mask={self.mask(x.shape)})")
+            case "elements":
+                self.line(f"self.scatter({view}, {x}, {self.places(x.shape)}, mask={self.mask(x.shape)})")
+
+    def places(self, shape) -> str:
+        """Indices that name no element twice."""
+        sides = [[side, *[1] * (len(shape) - 1 - axis)] for axis, side in enumerate(shape)]
+        return f"[{', '.join(f'{self.distinct(sizes[0])}.reshape(*{sizes})' for sizes in sides)}]"
+
+    def choice_of_rows(self, shape) -> str:
+        """Keywords for a load. Its rows may repeat."""
+        rows = f"self.arange({shape[0]}) * 0 + {self.operand(shape[:1], wl.int32)} % {shape[0] + 2} - 1"
+        return f"rows={self.rng.choice(['None', rows, rows])}, mask={self.mask(shape)}"
+
+    def irregular_load(self, x: Tile) -> None:
+        dtype = self.dtype()
+        view, offsets = self.memory(x.shape, dtype)
+        options = f"{self.choice_of_rows(x.shape)}, fill={self.operand(x.shape, dtype)}"
+        self.define(f"self.load_global({view}, offsets={offsets}, shape={list(x.shape)}, {options})", dtype, x.shape)
 
     def fresh(self, x: Tile) -> None:
         shape, dtype = self.rng.choice([x.shape, self.shape()]), self.dtype()
@@ -249,7 +125,6 @@ class Program:
         a, b = (self.small(x, dtype), self.small(y, dtype)) if dtype in (wl.int32, wl.int64) else (x, y)
         forms = [f"{a} + {b}", f"{b} - {a}", f"self.maximum({x}, {y})", f"self.minimum({y}, {x})", f"-{a}", f"abs({a})"]
         if dtype.is_float:
-            a, b = (self.small(x, dtype), self.small(y, dtype)) if dtype.bits > 16 else (x, y)
             divisor = f"(abs({y}) + self.cast(0.5, {dtype}))"
             forms += [f"{a} * {b} + {x}", f"{x} / {divisor}", f"self.sqrt(abs({x}))", f"self.floor({x})"]
             return self.rng.choice([*forms, f"{x} {self.rng.choice(['//', '%'])} -{divisor}"])
@@ -266,6 +141,21 @@ class Program:
 
     def arithmetic(self, x: Tile) -> None:
         self.define(self.expression(x), x.dtype, x.shape)
+
+    def fused(self, x: Tile) -> None:
+        """A product that is fused with a sum, or one that must not be."""
+        dtype = self.rng.choice([wl.float32, wl.float32, wl.float64])
+        a, b, c = self.converted(x, dtype), self.operand(x.shape, dtype), self.operand(x.shape, dtype)
+        product = self.rng.choice([f"{a} * {b}", self.define(f"({a} * {b})[:]", dtype, x.shape)])
+        self.define(
+            self.rng.choice([f"{product} + {c}", f"{product} - {c}", f"self.fma({a}, {b}, {c})"]), dtype, x.shape
+        )
+
+    def function(self, x: Tile) -> None:
+        point = self.small(self.converted(x, wl.float32), wl.float32)
+        name = self.rng.choice(ON_ANY_NUMBER + ON_POSITIVE_NUMBERS)
+        point = f"{point} / 4" if name in ON_ANY_NUMBER else f"(abs({point}) + 1) / 4"
+        self.define(f"self.round(self.{name}({point}{', 1.25' * (name == 'pow')}) * 16)", wl.float32, x.shape)
 
     def convert(self, x: Tile) -> None:
         dtype = self.rng.choice([self.dtype(), self.dtype(), wl.boolean, *self.rng.sample(STORAGE_ONLY, 2)])
@@ -286,15 +176,37 @@ class Program:
         y, z = (self.operand(x.shape, x.dtype) for _ in range(2))
         self.define(f"self.where({x} {relation} {y}, {z}, {x})", x.dtype, x.shape)
 
+    def summand(self, x: Tile) -> tuple[str, DataType]:
+        """A value whose sums are exact in any order, and their type."""
+        value = self.small(x, x.dtype) if x.dtype.is_float or x.dtype in (wl.int32, wl.int64) else x.name
+        return value, x.dtype if x.dtype.is_float or x.dtype.bits >= 32 else wl.int32
+
+    def scan(self, x: Tile) -> None:
+        value, dtype = self.summand(x)
+        dim, exclusive = self.rng.randrange(len(x.shape)), self.rng.random() < 0.3
+        self.define(f"self.cumsum({value}, dim={dim}, exclusive={exclusive})", dtype, x.shape)
+
+    def order(self, x: Tile) -> None:
+        dim, downwards = self.rng.randrange(len(x.shape)), self.rng.random() < 0.5
+        side, name = x.shape[dim], self.rng.choice(["arg", "topk", "sort"])
+        k = 1 if name == "arg" else side if name == "sort" and side <= 40 else self.rng.randint(1, min(side, 5))
+        shape = (*x.shape[:dim], k, *x.shape[dim + 1 :])
+        if name == "arg" or not self.is_small(shape):
+            call = f"self.{'argmax' if downwards else 'argmin'}({x}, dim={dim}, keepdim=True)"
+            self.define(call, wl.int32, (*x.shape[:dim], 1, *x.shape[dim + 1 :]))
+            return
+        pair = f"o{len(self.lines)}"
+        sort, topk = f"sort({x}, descending={downwards}", f"topk({x}, {k}, largest={downwards}"
+        self.line(f"{pair} = self.{sort if k == side else topk}, dim={dim})")
+        self.define(f"{pair}[1][:]", wl.int32, shape)
+        self.define(f"{pair}[0][:]", x.dtype, shape)
+
     def reduce(self, x: Tile) -> None:
         name, rank = self.rng.choice(["sum", "sum", "max", "min", "any", "all"]), len(x.shape)
         dims = tuple(self.rng.sample(range(rank), self.rng.choice([1, self.rng.randint(1, rank)])))
         keep = len(dims) == rank or self.rng.random() < 0.6
         shape = [1 if axis in dims else side for axis, side in enumerate(x.shape) if keep or axis not in dims]
-        value, dtype = x.name, wl.boolean if name in ("any", "all") else x.dtype
-        if name == "sum":
-            value = self.small(x, dtype) if dtype.is_float or dtype in (wl.int32, wl.int64) else value
-            dtype = dtype if dtype.is_float or dtype.bits >= 32 else wl.int32
+        value, dtype = self.summand(x) if name == "sum" else (x, wl.boolean if name in ("any", "all") else x.dtype)
         result = self.define(f"self.{name}({value}, dim={dims}, keepdim={keep})", dtype, shape)
         if keep and self.rng.random() < 0.5:
             self.define(f"{x} < {self.converted(result, x.dtype)}", wl.boolean, x.shape)
@@ -344,7 +256,8 @@ class Program:
             self.line(f"self.store_shared({shared}, {x})")
         else:
             view, offsets = self.memory(x.shape, x.dtype)
-            self.line(f"self.copy_async({view}, {shared}, {offsets}); self.copy_async_wait_all()")
+            options = self.rng.choice(["rows=None", self.choice_of_rows(x.shape)])
+            self.line(f"self.copy_async({view}, {shared}, {offsets}, {options}); self.copy_async_wait_all()")
         self.line("self.sync()")
         order = self.rng.sample(range(len(x.shape)), len(x.shape))
         key, shape = self.box([x.shape[axis] for axis in order])
@@ -385,7 +298,8 @@ class Program:
             *(f"(self.arange(1) + {self.operand(x.shape, wl.int32)})" for _ in shape[1:]),
         ]
         wrapped = [f"{index} % {side + 2} - 1" for index, side in zip(indices, shape)]
-        self.define(f"self.gather({view}, [{', '.join(wrapped)}])", dtype, x.shape)
+        options = f"mask={self.mask(x.shape)}, fill={self.operand(x.shape, dtype)}"
+        self.define(f"self.gather({view}, [{', '.join(wrapped)}], {options})", dtype, x.shape)
 
     def scalar(self, x: Tile) -> None:
         """An index that comes from the data."""

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from machines import Machine, also_on_host, on_both, script
-from random_programs import random_layout
+from random_source import random_layout
 
 from warploom import float32, int32, int64
 from warploom.layout import local, spatial

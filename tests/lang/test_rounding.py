@@ -1,12 +1,12 @@
 """Where a float is rounded: constants beside narrow values, and products beside sums."""
 
 import math
-from fractions import Fraction
 
 import numpy as np
 import pytest
 import torch
 from machines import Machine, also_on_host, on_both, script
+from numpy_script import fma
 
 from warploom import bfloat16, float8_e4m3fn, float16, float32, float64, int32
 from warploom.codegen.toolchain import disassemble
@@ -66,19 +66,6 @@ def test_the_two_zeros_are_different_constants():
     assert Machine("sm_80").result(kernel, 1.0, shape=[1]).item() == 1
 
 
-def exactly(a, b, c):
-    """`a * b + c` with one rounding, which the neighbour that is nearer by exact arithmetic decides."""
-
-    def one(*values):
-        x, y, z = (Fraction(float(value)) for value in values)
-        exact, kind = x * y + z, a.dtype.type
-        guess = kind(float(exact))
-        near = [guess, np.nextafter(guess, kind(np.inf)), np.nextafter(guess, kind(-np.inf))]
-        return min(near, key=lambda it: (abs(Fraction(float(it)) - exact), it.view(f"u{a.itemsize}") & 1))
-
-    return np.array(list(map(one, a, b, c)))
-
-
 def operands(dtype, count=256):
     """Half of the products are ties, which a tiny addend must break."""
     rng, bits = np.random.default_rng(0), round(-math.log2(np.finfo(dtype.numpy).eps))
@@ -101,8 +88,8 @@ def test_a_product_is_fused_only_with_the_sum_that_it_is_written_in(machine, dty
             self.write(out, result, slot)
 
     a, b, c = operands(dtype)
-    x, fused = torch.tensor(np.stack([a, b, c])), exactly(a, b, c)
-    expected = [fused, exactly(-a, b, c), exactly(a, b, -c), exactly(a, b, c * a), fused, a * b + c, a - a]
+    x, fused = torch.tensor(np.stack([a, b, c])), fma(a, b, c)
+    expected = [fused, fma(-a, b, c), fma(a, b, -c), fma(a, b, c * a), fused, a * b + c, a - a]
     assert (fused != a * b + c).sum() > 64
     np.testing.assert_array_equal(machine.result(kernel, x, shape=[7, 256], dtype=x.dtype), expected)
 
@@ -115,7 +102,7 @@ def test_an_fma_of_float16_is_rounded_once(machine, size):
         self.write(out, self.fma(*(self.read(x_ptr + size * at, size) for at in range(3))))
 
     x = np.stack(operands(float16, size))
-    np.testing.assert_array_equal(machine.result(kernel, torch.tensor(x), shape=size, dtype=torch.half), exactly(*x))
+    np.testing.assert_array_equal(machine.result(kernel, torch.tensor(x), shape=size, dtype=torch.half), fma(*x))
 
 
 @pytest.mark.parametrize("dtype", [float16, float32, float64], ids=str)

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
-from random_programs import prime_factors, random_layout
+from random_source import prime_factors, random_layout
 
 from warploom.ir.expr import evaluate, index
 from warploom.layout import column_local, column_spatial, local, replicated, spatial
