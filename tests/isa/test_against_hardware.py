@@ -6,33 +6,14 @@ on a GPU can show that. Each test also reads the source, to be sure that the ins
 
 import pytest
 import torch
-from machines import GPU, on, on_hopper, on_nvidia, script
+from instructions import box, check, whole_numbers
+from machines import GPU, on, on_hopper, on_nvidia
 
 from warploom import float16, float32, int32, void_p
 from warploom.layout import local, row_major, swizzled
 from warploom.runtime.arguments import FROM_TORCH
 
 WITH_STMATRIX = on("sm_90a", "sm_100a", GPU)
-
-
-def whole_numbers(*shape, dtype=torch.float16, most=100):
-    generator = torch.Generator().manual_seed(sum(shape))
-    return torch.randint(-most, most + 1, shape, generator=generator).to(dtype)
-
-
-def padded(x, top, left, rows, columns):
-    """The box at that corner, with zeros outside `x`."""
-    margin = 256
-    framed = torch.nn.functional.pad(x, [margin] * 4)
-    return framed[margin + top : margin + top + rows, margin + left : margin + left + columns]
-
-
-def check(machine, kernel, *arguments, expected, uses):
-    out = torch.zeros_like(expected).contiguous()
-    source = script(kernel).compile(*arguments, out, target=machine.target).source
-    assert [text for text in uses if text not in source] == []
-    machine.run(kernel, *arguments, out)
-    assert torch.equal(out, expected)
 
 
 @on_nvidia
@@ -51,7 +32,7 @@ def test_cp_async_fills_with_zeros_outside_the_view(machine, columns, width):
             self.write(out, self.load_shared(tile[16 * half : 16 * half + 16]), half)
 
     x = whole_numbers(19, columns)
-    check(machine, kernel, x, expected=padded(x, -2, -8, 32, 64), uses=[f"copy_async_{width}"])
+    check(machine, kernel, x, expected=box(x, [-2, -8], [32, 64]), uses=[f"copy_async_{width}"])
 
 
 def fragments(matrices):
@@ -142,7 +123,7 @@ def test_a_tma_load_swizzles_and_fills_with_zeros(machine, swizzle):
         self.write(out, self.load_shared(tile))
 
     x = whole_numbers(3, 19, 104)
-    check(machine, kernel, -3, x, expected=padded(x[1], -3, -8, 24, 128), uses=["cp.async.bulk.tensor.3d.shared"])
+    check(machine, kernel, -3, x, expected=box(x[1], [-3, -8], [24, 128]), uses=["cp.async.bulk.tensor.3d.shared"])
 
 
 @on_hopper

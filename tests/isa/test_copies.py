@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+from instructions import fetch, send
 from machines import Machine, on_hopper, on_nvidia, script
 
 import warploom as wl
@@ -19,25 +20,6 @@ GUARD = 99
 
 def numbers(*shape, dtype=torch.float16):
     return (torch.arange(torch.Size(shape).numel()) % 89 + 1).reshape(shape).to(dtype)
-
-
-def send(self, tile, view, offsets):
-    staging = self.shared_tensor(dtype=tile.dtype, shape=tile.shape)
-    self.store_shared(staging, tile)
-    self.fence.proxy_async()
-    self.sync()
-    self.tma.shared_to_global(staging, view, offsets)
-    self.tma.commit_group()
-    self.tma.wait_group(0)
-
-
-def fetch(self, view, shape, offsets):
-    tile, full = self.shared_tensor(dtype=view.dtype, shape=shape), self.mbarrier.alloc(1)
-    with self.single_thread():
-        self.mbarrier.arrive_and_expect_tx(full, tile.nbytes)
-        self.tma.global_to_shared(src=view, dst=tile, offsets=offsets, mbarrier=full)
-    self.mbarrier.wait(full, 0)
-    return self.load_shared(tile)
 
 
 def ragged_store(dtype):

@@ -6,10 +6,12 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from warploom.errors import RaceError, Span
+from warploom.errors import RaceError, SimulationError, Span
 from warploom.isa.machine import Blocked, Stamp
 from warploom.sim.deadlock import name_warps
 from warploom.sim.order import Actor, Clock, Event, Ordinary, join, race
+
+MOST_BYTES = (1 << 20) - 1  # that an mbarrier can count
 
 
 class Rendezvous:
@@ -81,6 +83,9 @@ class MBarrier(Ordinary):
     def expect(self, warp: Actor, nbytes: int) -> None:
         self._contribute(warp, "an announcement of bytes")
         self.owed_bytes += nbytes
+        if nbytes < 0 or self.owed_bytes > MOST_BYTES:
+            owed = min(nbytes, 0) or self.owed_bytes
+            raise warp.fault(SimulationError, f"{self.name} can be owed from 0 to {MOST_BYTES} bytes, not {owed}")
 
     def arrive(self, warp: Actor, count: int, also: Stamp | None = None) -> None:
         self._contribute(warp, "an arrival")
