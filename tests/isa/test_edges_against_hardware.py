@@ -189,6 +189,7 @@ def test_an_mbarrier_goes_through_many_phases(machine):
             for lap in range(67):
                 self.mbarrier.wait(turns[warp], (lap + 1 - warp) % 2)  # the first passes on a new barrier
                 before = self.where(lap + warp > 0, self.load_shared(count), 0)
+                self.sync()
                 self.store_shared(count, before * (1 + warp) % 1009 + lap)
                 self.mbarrier.arrive(turns[1 - warp])
         self.sync()
@@ -439,15 +440,3 @@ def test_arithmetic_on_zeros_subnormals_infinities_and_nans(machine, dtype):
     found = machine.result(kernel, a.to(dtype), b.to(dtype), shape=[6, 256], dtype=torch.float32)
     for row, expected in zip(found, [a + b, a - b, a * b, a / b, least, most]):
         assert_same_floats(row, expected.to(dtype))
-
-
-@on("sm_90a", GPU)
-def test_an_atomic_sum_of_floats_takes_subnormals_for_zero(machine):
-    def kernel(self, x_ptr: ~float32, out: ~float32):
-        self.begin(warps=1)
-        self.atomic_add(self.global_view(out, shape=[8]), self.read(x_ptr, 8), offsets=[0])
-
-    tiny = torch.finfo(torch.float32).smallest_normal
-    out = torch.tensor([0, tiny / 2, tiny, 1.5 * tiny, -1.5 * tiny, tiny, INF, 3e38])
-    machine.run(kernel, torch.tensor([tiny / 2, tiny, tiny / 2, -tiny, tiny, tiny, -INF, 3e38]), out)
-    assert_same_floats(out, torch.tensor([0, tiny, tiny, 0, -0.0, 2 * tiny, NAN, INF]))

@@ -38,6 +38,18 @@ def _approximate(name: str, exact: Callable[[Any], Any]) -> Operator:
     return Operator(f"approx_{name}", lambda x: _flushed(exact(_flushed(x).astype(np.float64)))[()])
 
 
+def _extreme(choose: np.ufunc, negative: bool) -> Callable[[Any, Any], Any]:
+    """Like the hardware, it ignores a NaN, and takes -0 to be less than 0."""
+
+    def meaning(a: Any, b: Any) -> Any:
+        result = choose(a, b)
+        if result.dtype.kind in "iub":
+            return result
+        return np.where(a == b, np.where(np.signbit(a) == negative, a, b), result)[()]
+
+    return meaning
+
+
 ADD = Operator("add", np.add, "+", 6)
 SUB = Operator("sub", np.subtract, "-", 6)
 MUL = Operator("mul", np.multiply, "*", 5)
@@ -55,8 +67,8 @@ EQ = Operator("eq", np.equal, "==", 10)
 NE = Operator("ne", np.not_equal, "!=", 10)
 NOT = Operator("not", np.invert, "~", 3)
 NEG = Operator("neg", np.negative, "-", 3)
-MIN = Operator("min", np.fmin)  # like the hardware, these two ignore a NaN
-MAX = Operator("max", np.fmax)
+MIN = Operator("min", _extreme(np.fmin, negative=True))
+MAX = Operator("max", _extreme(np.fmax, negative=False))
 ABS = Operator("abs", np.abs)
 FMA = Operator("fma", fused_multiply_add)
 EXP = Operator("exp", np.exp)
