@@ -13,7 +13,7 @@ class Attention(wl.Script):
     def __init__(self, head_size: int, causal: bool = False):
         self.head_size, self.causal = head_size, causal
 
-    def __call__(self, q: GlobalTensor, k: GlobalTensor, v: GlobalTensor, out: GlobalTensor):
+    def __call__(self, q: GlobalTensor, k: GlobalTensor, v: GlobalTensor, out: GlobalTensor) -> None:
         rows, columns, size = 64, 64, self.head_size
         batches, heads, queries, _ = q.shape
         self.assume(q.shape == out.shape and k.shape == v.shape and k.shape[0] == batches and k.shape[2] > 0)
@@ -32,11 +32,10 @@ class Attention(wl.Script):
         products, total = self.accumulator([rows, columns]), self.accumulator([rows, size])
         peak = self.register_tensor(dtype=float32, shape=[rows, 1], init=-math.inf)  # each row's largest score so far
         mass = self.register_tensor(dtype=float32, shape=[rows, 1], init=0)  # and the sum of its weights
-        left = 0
-        for k_tile, v_tile in pipelined(wl.cdiv(keys, columns), *loads, stages=3):
+        for step, (k_tile, v_tile) in enumerate(pipelined(wl.cdiv(keys, columns), *loads, stages=3)):
             self.gemm(q_tile, k_tile.transpose(), products, accumulate=False, policy="row")
             products.wait()
-            scores = products.read()
+            scores, left = products.read(), step * columns
             if left + columns > (min(top, keys) if self.causal else keys):
                 end = self.minimum(top + self.arange(rows)[:, None] + 1, keys) if self.causal else keys
                 scores = self.where(self.arange(columns) < end - left, scores, -math.inf)
@@ -45,7 +44,6 @@ class Attention(wl.Script):
             peak, mass = raised, mass * decay + self.sum(weights, dim=1, keepdim=True)
             total.scale(decay)
             self.gemm(weights.to(v.dtype), v_tile, total, policy="row")
-            left += columns
         self.store_global(out[batch, head], (total.read() * self.reciprocal(mass)).to(out.dtype), offsets=[top, 0])
 
 

@@ -8,6 +8,7 @@ Tensors are [batch, heads, length, head size], and heads may share keys and valu
 """
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -35,7 +36,7 @@ class Feed(wl.Class):
         self.source, self.heads, self.ring = source, heads, Ring(stages, consumer_warps=8)
         self.tiles, self.cursor = self.ring.tiles(source.dtype, [TILE, head_size]), self.ring.cursor()
 
-    def load(self, job: Job, row: int32):
+    def load(self, job: Job, row: int32) -> None:
         offsets = [job.batch, job.head * self.source.shape[1] // self.heads, row, 0]
         for stage, full in self.ring.fill(self.cursor):
             self.tma.global_to_shared(src=self.source, dst=self.tiles[stage], offsets=offsets, mbarrier=full)
@@ -47,11 +48,11 @@ class Feed(wl.Class):
 class Turns(wl.Class):
     """Two warpgroups run the bodies of their `take` loops alternately."""
 
-    def __init__(self):
+    def __init__(self) -> None:
         self.barriers = self.mbarrier.alloc([4, 4])
         self.taken: int32 = 0
 
-    def take(self, me: int32):
+    def take(self, me: int32) -> Iterator[None]:
         self.mbarrier.wait(self.barriers[me], (self.taken + 1 - me) % 2)  # only the first one's first wait passes
         yield
         with self.split_warps(1), self.single_thread():
@@ -82,7 +83,7 @@ class Attention(wl.Script):
     def __init__(self, head_size: int, causal: bool = False):
         self.head_size, self.causal = head_size, causal
 
-    def __call__(self, q: GlobalTensor, k: GlobalTensor, v: GlobalTensor, out: GlobalTensor):
+    def __call__(self, q: GlobalTensor, k: GlobalTensor, v: GlobalTensor, out: GlobalTensor) -> None:
         self.assume(q.shape == out.shape and k.shape == v.shape and k.shape[0] == q.shape[0] and k.shape[2] > 0)
         self.assume(q.shape[3] == self.head_size and k.shape[3] == self.head_size)
         self.attrs.blocks, self.attrs.warps = self.target.sms, 12
@@ -101,7 +102,7 @@ class Attention(wl.Script):
                     self.send(result, staging[me], out[job.batch, job.head], job.top + me * ROWS)
                 self.tma.wait_group(0, read=True)
 
-    def jobs(self, q: GlobalTensor, k: GlobalTensor):
+    def jobs(self, q: GlobalTensor, k: GlobalTensor) -> Iterator[Job]:
         """A causal mask gives late queries more keys, so tiles then go in pairs from both ends, which cost the same."""
         batches, heads, queries, _ = q.shape
         tiles = wl.cdiv(queries, TILE)
@@ -112,7 +113,7 @@ class Attention(wl.Script):
                 top = (unit if second else tiles - 1 - unit) * TILE
                 yield Job(batch, head, top, min(k.shape[2], top + TILE) if self.causal else k.shape[2])
 
-    def produce(self, job: Job, q: Feed, k: Feed, v: Feed):
+    def produce(self, job: Job, q: Feed, k: Feed, v: Feed) -> None:
         """Keys go backwards, so that the only tile that needs a mask comes first. Values go a step behind."""
         last = (job.keys - 1) // TILE * TILE
         k.load(job, last)
@@ -157,7 +158,7 @@ class Attention(wl.Script):
         v.ring.release(v_stage)
         return total.read() * self.reciprocal(softmax.mass)
 
-    def send(self, result: wl.RegisterTensor, staging: wl.SharedTensor, out: GlobalTensor, top: int32):
+    def send(self, result: wl.RegisterTensor, staging: wl.SharedTensor, out: GlobalTensor, top: int32) -> None:
         self.tma.wait_group(0, read=True)
         self.sync()
         self.store_shared(staging, result.to(out.dtype))

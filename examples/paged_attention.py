@@ -8,12 +8,13 @@ number, so a CUDA graph can hold the call.
 import math
 
 import torch
+from torch import Tensor
 
 import warploom as wl
 from warploom import GlobalTensor, float32
-from warploom.pipeline import Load, pipelined
+from warploom.pipeline import Load, PageTable, pipelined
 
-TOKENS = 16  # of one step. A page holds a whole number of steps
+TOKENS = 16  # of one step
 LOWEST = float32.limits[0]  # unlike minus infinity, it can be taken from itself
 
 
@@ -30,11 +31,12 @@ class AttendToPart(wl.Script):
         lengths: GlobalTensor,  # [sequences]
         means: GlobalTensor,  # [sequences, shared heads, parts, group, head size]
         log_masses: GlobalTensor,  # [sequences, shared heads, parts, group]
-    ):
+    ) -> None:
         rows, size = wl.cdiv(self.group, 16) * 16, self.head_size
         sequences, heads, parts, _ = log_masses.shape
-        self.static_assert(self.page_size % TOKENS == 0, f"a page must hold a multiple of {TOKENS} tokens")
-        self.assume(k.shape == v.shape and k.shape[2:] == (self.page_size, size) and q.shape[2:] == (self.group, size))
+        for cache in k, v:
+            self.assume(cache.shape[1:] == (heads, self.page_size, size))
+        self.assume(q.shape == (sequences, heads, self.group, size) and table.shape[0] == lengths.shape[0] == sequences)
         self.attrs.blocks, self.attrs.warps = [sequences, heads, parts], 1
         sequence, head, part = self.blockIdx
         length = self.clip(lengths[sequence].item(), 0, table.shape[1] * self.page_size)
@@ -42,34 +44,26 @@ class AttendToPart(wl.Script):
         start, end = part * share, min((part + 1) * share, length)
         scale = math.log2(math.e) / math.sqrt(size)
 
-        def place(step):
-            """A page that the cache does not have reads as zeros, like anything outside a tensor."""
-            page, slot = divmod(start + step * TOKENS, self.page_size)
-            return [table[sequence, page].item(), head, slot, 0]
-
         q_tile = self.load_global(q[sequence, head], offsets=[0, 0], shape=[rows, size])
         total = self.register_tensor(dtype=float32, shape=[rows, size], init=0)
         peak = self.register_tensor(dtype=float32, shape=[rows, 1], init=LOWEST)
         mass = self.register_tensor(dtype=float32, shape=[rows, 1], init=0)
-        loads = [Load(cache, [TOKENS, size], place) for cache in (k, v)]
-        left = end - start
-        for k_tile, v_tile in pipelined(max(0, wl.cdiv(left, TOKENS)), *loads, stages=3, tma=False):
-            scores, values = self.dot(q_tile, self.load_shared(k_tile.transpose())), self.load_shared(v_tile)
-            if left < TOKENS:  # the rest of a page may hold anything, and a weight of 0 would not silence a NaN
-                scores = self.where(self.arange(TOKENS) < left, scores, -math.inf)
-                values = self.where(self.arange(TOKENS)[:, None] < left, values, 0)
+        pages = PageTable(table[sequence], end)  # tokens past the end, and pages that the cache lacks, read as zeros
+        loads = [Load(x, [TOKENS, size], lambda step: [head, start + step * TOKENS, 0], rows=pages) for x in (k, v)]
+        for step, (k_tile, v_tile) in enumerate(pipelined(max(0, wl.cdiv(end - start, TOKENS)), *loads, stages=3)):
+            scores = self.dot(q_tile, self.load_shared(k_tile.transpose()))
+            scores = self.where(start + step * TOKENS + self.arange(TOKENS) < end, scores, -math.inf)
             raised = self.maximum(peak, self.max(scores, dim=1, keepdim=True) * scale)
             weights, decay = self.approx.exp2(scores * scale - raised), self.approx.exp2(peak - raised)
             peak, mass = raised, mass * decay + self.sum(weights, dim=1, keepdim=True)
-            total = self.dot(weights.to(v.dtype), values, total * decay)
-            left -= TOKENS
+            total = self.dot(weights.to(v.dtype), self.load_shared(v_tile), total * decay)
         mass = self.where(mass == 0, 1, mass)  # an empty part gives zeros, with the lowest weight
         self.store_global(means[sequence, head, part], total * self.reciprocal(mass), offsets=[0, 0])
         self.store_global(log_masses[sequence, head, part], (peak + self.log2(mass))[:, 0], offsets=[0])
 
 
 class JoinParts(wl.Script):
-    def __call__(self, means: GlobalTensor, log_masses: GlobalTensor, out: GlobalTensor, parts: int, size: int):
+    def __call__(self, means: GlobalTensor, log_masses: GlobalTensor, out: GlobalTensor, parts: int, size: int) -> None:
         sequences, heads, group, _ = out.shape
         self.attrs.blocks, self.attrs.warps = [sequences, heads, group], 1
         sequence, head, member = self.blockIdx
@@ -88,8 +82,8 @@ class PagedAttention:
         self.attend, self.join = AttendToPart(head_size, group, page_size), JoinParts()
         self.parts = parts
 
-    def __call__(self, q, k, v, table, lengths):
-        grouped = q.unflatten(1, (k.shape[1], -1))
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, table: Tensor, lengths: Tensor) -> Tensor:
+        grouped = q.view(len(q), k.shape[1], q.shape[1] // k.shape[1], q.shape[2])
         sequences, heads, group, size = grouped.shape
         means = q.new_empty(sequences, heads, self.parts, group, size, dtype=torch.float32)
         log_masses, out = means.new_empty(means.shape[:-1]), q.new_empty(grouped.shape)

@@ -12,12 +12,12 @@ class RmsNorm(wl.Script):
     def __init__(self, width: int, epsilon: float = 1e-6):
         self.width, self.epsilon = width, epsilon
 
-    def __call__(self, x: GlobalTensor, residual: GlobalTensor, weight: GlobalTensor, out: GlobalTensor):
+    def __call__(self, x: GlobalTensor, residual: GlobalTensor, weight: GlobalTensor, out: GlobalTensor) -> None:
         self.assume(x.shape == residual.shape == out.shape and x.shape[1] == weight.shape[0] == self.width)
         self.attrs.blocks, self.attrs.warps = x.shape[0], 4
         row = self.blockIdx.x
 
-        def load(vector):
+        def load(vector: GlobalTensor) -> wl.RegisterTensor:
             """The tile is a whole number of 16-byte pieces for each thread. Past the row's end it is zero."""
             return self.load_global(vector, offsets=[0], shape=[wl.cdiv(self.width, 1024) * 1024]).to(float32)
 

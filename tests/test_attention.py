@@ -135,10 +135,10 @@ def check_decoding(machine, table, lengths, group, page_size, parts):
     assert_rows_match(run(machine, kernel, *(x.to(device(machine)) for x in tensors)), expected)
 
 
-@pytest.mark.parametrize(("group", "page_size", "parts"), [(7, 16, 1), (1, 48, 3), (20, 32, 2)])
+@pytest.mark.parametrize(("group", "page_size", "parts"), [(7, 16, 1), (1, 48, 3), (20, 5, 2)])
 def test_decoding_over_pages(machine, group, page_size, parts):
     table = [[3, 0, 4], [1, -1, -1], [3, 2, -1]]
-    check_decoding(machine, table, [2 * page_size + 5, 1, 2 * page_size], group, page_size, parts)
+    check_decoding(machine, table, [2 * page_size + 3, 1, 2 * page_size], group, page_size, parts)
 
 
 def test_bad_pages_read_as_zeros_and_bad_lengths_are_cut(machine):

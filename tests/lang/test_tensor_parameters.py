@@ -84,6 +84,20 @@ def test_a_size_can_be_promised_a_larger_divisor_than_its_form_gives():
             Whole()(torch.ones(64))
 
 
+def test_a_size_that_is_promised_becomes_a_constant():
+    class Fixed(wl.Script):
+        def __call__(self, x: wl.GlobalTensor):
+            self.assume(x.shape[0] == 24)
+            self.attrs.blocks, self.attrs.warps = 1, 1
+            self.store_global(x, self.arange(x.shape[0]), offsets=[0])
+
+    with wl.simulate():
+        Fixed()(x := torch.zeros(24, dtype=torch.int32))
+        with pytest.raises(ValueError, match=r"`x.shape\[0\]` is 16, which breaks"):
+            Fixed()(x[:16])
+    assert x.tolist() == list(range(24))
+
+
 @pytest.mark.parametrize(("shape", "same"), [((2, 3), True), ((2, 4), False), ((1, 3), False), ((2, 3, 1), False)])
 def test_shapes_compare_as_tuples_do(shape, same):
     class Compare(wl.Script):

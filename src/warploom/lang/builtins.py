@@ -109,7 +109,9 @@ class Builtins(Threads, Memory, Ordering):
                 return self.assume(Scalar(second))
             case Apply(op.EQ, (left, Const(0))) if (found := _as_remainder(left)) and found[0] in b.kernel.scalars:
                 found[0].divisor = math.lcm(found[0].divisor, found[1])
-            case Apply(op.EQ, (Var() as n, Var() | Const())) if n in b.kernel.scalars:
+            case Apply(op.EQ, (Var() as n, Const(c))) if n in b.kernel.scalars:
+                n.known = c, c
+            case Apply(op.EQ, (Var() as n, Var())) if n in b.kernel.scalars:
                 b.kernel.host_value(promise, "an assumption")
             case Apply(op.LE | op.LT as relation, (Const(c), Var() as n)) if n in b.kernel.scalars:
                 n.known = (max(n.bounds[0], c + (relation is op.LT)), n.bounds[1])

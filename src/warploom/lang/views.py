@@ -92,7 +92,7 @@ class GlobalTensor:
 
     def _along_axes(self, values: Sequence[Expr]) -> tuple[Int, ...]:
         chosen = (values[axis] for axis in self.axes)
-        return tuple(value.value if isinstance(value, Const) else Scalar(value) for value in chosen)
+        return tuple(value.bounds[0] if value.bounds[0] == value.bounds[1] else Scalar(value) for value in chosen)
 
     @property
     def contiguous_axis(self) -> int | None:
