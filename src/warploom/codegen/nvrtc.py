@@ -58,8 +58,9 @@ def disassemble(binary: Binary) -> str:
 
 
 def _options(target: Target) -> list[str]:
-    # A hit in NVRTC's own cache comes without the log that the resource counts are read from.
-    return [f"--gpu-architecture={target.name}", "--std=c++17", "--ptxas-options=-v", "--no-cache"]
+    # A hit in NVRTC's own cache, which came with 12.9, lacks the log that the resource counts are read from.
+    uncached = ["--no-cache"] * (_library().nvrtcVersion()[1:] >= (12, 9))
+    return [f"--gpu-architecture={target.name}", "--std=c++17", "--ptxas-options=-v", *uncached]
 
 
 @functools.cache

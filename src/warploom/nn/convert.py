@@ -96,7 +96,7 @@ def warm_up(model: nn.Module, dtype: torch.dtype | None = None) -> None:
 
     `dtype` is that of the activations, by default that of the model's 16-bit parameters.
     """
-    layers = [module for module in model.modules() if isinstance(module, Linear)]
+    layers = [each.joined.whole if each.joined else each for each in model.modules() if isinstance(each, Linear)]
     if not layers:
         raise ArgumentError(f"{type(model).__name__} has no warploom layers; convert or quantise it first")
     dtypes = {dtype} if dtype else {own.dtype for own in model.parameters()} & _HALVES

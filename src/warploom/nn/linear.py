@@ -26,6 +26,8 @@ class Linear(nn.Linear):
     """
 
     reads_as: torch.dtype | None = None  # a quantised weight's `dtype`, which follows casts as a parameter's would
+    joined: Any = None  # the product that it shares with its siblings after `join_layers`, and which `part` is its own
+    part = 0
 
     # The fields of a quantised weight. Its tensors are buffers, which torch.compile knows to stay at one address.
     words: Tensor
@@ -62,7 +64,9 @@ class Linear(nn.Linear):
         return Int4Weight(held["words"], held["scales"], held["columns"], *sizes, reads_as=self.reads_as)
 
     def forward(self, x: Tensor) -> Tensor:
-        return ops.linear(x, self.weight, self.bias)
+        if (joined := self.joined) is not None and (torch.compiler.is_compiling() or joined.holds(self.part)):
+            return joined.output(self.part, x)
+        return ops.linear(x, self.weight, self._parameters["bias"])
 
     def extra_repr(self) -> str:
         kind = (
@@ -86,14 +90,17 @@ class Linear(nn.Linear):
         def keeping_packed_dtypes(tensor: Tensor) -> Tensor:
             if id(tensor) not in packed:
                 return fn(tensor)
-            result = fn(tensor.flatten().view(torch.uint8))  # casts leave integers alone, except for Module.type
+            result = fn(torch.atleast_1d(tensor).view(torch.uint8))  # casts leave integers alone, but for Module.type
             return (
                 result.view(tensor.dtype).view_as(tensor) if result.dtype == torch.uint8 else tensor.to(result.device)
             )
 
         if self.scheme is not None:
             self.reads_as = fn(self.scales.new_empty(0, dtype=self.weight.dtype)).dtype
-        return super()._apply(keeping_packed_dtypes, recurse)
+        super()._apply(keeping_packed_dtypes, recurse)
+        if self.joined is not None:
+            self.joined.holds(self.part)
+        return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         if self.scheme is not None and not isinstance(weight := self.weight, Tensor):

@@ -16,8 +16,8 @@ Item = TypeVar("Item")
 _FALCON = "transformers.models.falcon.modeling_falcon.FalconLinear"
 _TRANSPOSED = "transformers.pytorch_utils.Conv1D"
 
-# Calls of the module itself, from accelerate and from `Module.compile`.
-_BOUND = ("_hf_hook", "_old_forward", "forward", "_compiled_call_impl")
+# Calls of the module itself: from accelerate, `Module.compile` and `join_layers`.
+_BOUND = ("_hf_hook", "_old_forward", "forward", "_compiled_call_impl", "joined", "part")
 
 
 def is_plain_linear(module: nn.Module) -> bool:

@@ -1,0 +1,114 @@
+"""Layers that read the same input run as one product.
+
+The layers stay where they are, and their tensors become views of one taller weight, so names, values and memory do not
+change. The first to be called computes every part, and the others take theirs if they are given the same input.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from warploom.nn.linear import Linear
+from warploom.nn.surgery import Model
+from warploom.quant import Fp8Weight, Int4Weight, Weight
+from warploom.quant.fp8 import BLOCK
+from warploom.quant.packing import TILE_N
+
+_SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("query", "key", "value"), ("gate_proj", "up_proj"), ("w1", "w3"))
+_CROSS_ATTENTION = ("cross", "encoder_attn")  # whose queries and keys come from different inputs
+
+
+def join_layers(model: Model) -> Model:
+    """Run Q, K and V as one product, and gate and up as another, in place. Do it once the model is on its device.
+
+    Layers stay apart if joining would change a value: those of different kinds, group sizes or act-orders.
+    """
+    for name, module in model.named_modules():
+        for names in () if any(word in name for word in _CROSS_ATTENTION) else _SIBLINGS:
+            layers: list[Any] = [module._modules.get(each) for each in names]
+            if all(type(layer) is Linear and layer.joined is None for layer in layers) and _can_join(layers):
+                Joined(layers)
+    return model
+
+
+class Joined:
+    """The product that `layers` share."""
+
+    def __init__(self, layers: Sequence[Linear]) -> None:
+        self.layers, self.sizes = layers, [layer.out_features for layer in layers]
+        self.views: list[dict[str, Tensor]] = [{} for _ in layers]
+        self.waiting: tuple[Tensor, int, dict[int, Tensor]] | None = None  # an input, its version, the parts not taken
+
+        first = layers[0].weight
+        if isinstance(first, Int4Weight):
+            shape = (sum(self.sizes), first.shape[1])
+            weight: Weight = replace(first, words=self._join("words", 1), scales=self._join("scales", 1), shape=shape)
+        elif isinstance(first, Fp8Weight):
+            weight = replace(first, values=self._join("values", 0), scales=self._join("scales", 0))
+        else:
+            weight = self._join("weight", 0)
+        self.whole = Linear(weight, None if layers[0].bias is None else self._join("bias", 0))
+        for index, layer in enumerate(layers):
+            layer.joined, layer.part = self, index
+
+    def _join(self, name: str, axis: int) -> Tensor:
+        parts = [getattr(layer, name) for layer in self.layers]
+        whole = torch.cat([part.detach() for part in parts], axis)
+        for part, view, views in zip(parts, whole.split([part.shape[axis] for part in parts], axis), self.views):
+            part.data = views[name] = view
+        return whole
+
+    def holds(self, index: int) -> bool:
+        """Whether a layer's tensors are still views of the whole. If it was moved or given others, the layers part."""
+        layer = self.layers[index]
+        for name, view in self.views[index].items():
+            own = layer._buffers.get(name, layer._parameters.get(name))
+            if own is None or own.data_ptr() != view.data_ptr():
+                self._dissolve()
+                return False
+        return True
+
+    def _dissolve(self) -> None:
+        for layer, views in zip(self.layers, self.views):
+            layer.joined = None
+            for own in (getattr(layer, name) for name in views):
+                if own is not None:
+                    own.data = own.data.clone(memory_format=torch.contiguous_format)
+
+    def output(self, index: int, x: Tensor) -> Tensor:
+        version = 0 if torch.compiler.is_compiling() or x.is_inference() else x._version
+        waiting = self.waiting  # read once, as another thread may replace it
+        if waiting is not None and waiting[0] is x and waiting[1] == version and index in waiting[2]:
+            parts = waiting[2]
+        else:
+            parts = dict(enumerate(self.whole.forward(x).split_with_sizes(self.sizes, -1)))
+        part = parts.pop(index)
+        self.waiting = (x, version, parts) if parts else None
+        return part
+
+
+def _can_join(layers: Sequence[Linear]) -> bool:
+    def kind(layer: Linear) -> tuple[object, ...]:
+        weight, bias = layer.weight, None if layer.bias is None else layer.bias.dtype
+        packing = (weight.step, weight.group_size, weight.scales.dtype) if isinstance(weight, Int4Weight) else None
+        order = getattr(weight, "columns", None)
+        order = None if order is None else order.tolist()
+        return type(weight), layer.in_features, weight.dtype, weight.device, bias, packing, order
+
+    first = layers[0].weight
+    rows = (
+        TILE_N if isinstance(first, Int4Weight) else BLOCK if isinstance(first, Fp8Weight) else 8
+    )  # 16 bytes of output
+    tensors = [id(tensor) for layer in layers for tensor in nn.Module.parameters(layer)]
+    tensors += [id(layer.scales) for layer in layers if layer.scheme is not None]
+    return (
+        first.device.type != "meta"
+        and len(set(tensors)) == len(tensors)
+        and all(kind(layer) == kind(layers[0]) for layer in layers[1:])
+        and not any(layer.out_features % rows for layer in layers[:-1])
+    )
