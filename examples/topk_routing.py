@@ -10,10 +10,10 @@ import warploom as wl
 class TopkRouting(wl.Script):
     """A warp routes a token, so that every reduction is by shuffles. Ties go to the lower expert."""
 
-    def __init__(self, experts: int, k: int, renormalise: bool = True):
+    def __init__(self, experts: int, k: int, renormalise: bool = True) -> None:
         self.experts, self.k, self.renormalise = experts, k, renormalise
 
-    def __call__(self, logits: wl.GlobalTensor, ids: wl.GlobalTensor, weights: wl.GlobalTensor):
+    def __call__(self, logits: wl.GlobalTensor, ids: wl.GlobalTensor, weights: wl.GlobalTensor) -> None:
         self.assume(logits.shape[1] == self.experts)
         self.attrs.blocks = wl.cdiv(logits.shape[0], 4)
         self.attrs.warps = 4

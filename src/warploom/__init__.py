@@ -35,7 +35,7 @@ from warploom.errors import (
     SimulationError,
 )
 from warploom.lang.builtins import Class
-from warploom.lang.values import RegisterTensor, cdiv
+from warploom.lang.values import Bool, Float, Int, RegisterTensor, Scalar, cdiv
 from warploom.lang.views import SharedTensor
 from warploom.nn import convert_model, from_pretrained, parallelize_model, quantize_model, warm_up
 from warploom.ops import compat, fp8_linear, linear, matmul, tuning
@@ -52,17 +52,21 @@ else:
     from warploom.lang.views import GlobalTensor
 
 __all__ = [
+    "Bool",
     "CheckpointError",
     "Class",
     "CompileError",
     "DeadlockError",
     "Error",
+    "Float",
     "Fp8Weight",
     "GlobalTensor",
+    "Int",
     "Int4Weight",
     "MemoryAccessError",
     "RaceError",
     "RegisterTensor",
+    "Scalar",
     "Script",
     "SharedTensor",
     "SimulationError",

@@ -1,5 +1,6 @@
 """The language's reference page is complete, and its example runs."""
 
+import inspect
 import re
 import runpy
 from pathlib import Path
@@ -7,14 +8,31 @@ from pathlib import Path
 import warploom as wl
 
 DOCS = Path(__file__).parents[2] / "docs"
+NAMESPACES = ("approx", "mbarrier", "tma", "wgmma", "tcgen05", "cluster", "fence")
+OWNERS = [wl.Class, *(type(getattr(wl.Class, name)) for name in NAMESPACES)]
+
+
+def functions(*owners):
+    """Their public methods, and the getters of their properties."""
+    members = (member for owner in owners for name, member in inspect.getmembers(owner) if not name.startswith("_"))
+    return list(filter(inspect.isfunction, (m.fget if isinstance(m, property) else m for m in members)))
+
+
+def test_every_builtin_has_a_docstring():
+    assert len(functions(*OWNERS)) > 100
+    assert [function.__qualname__ for function in functions(*OWNERS) if not function.__doc__] == []
+
+
+def test_every_builtin_names_its_types():
+    vague = [f.__qualname__ for f in functions(*OWNERS) if re.search(r"\bAny\b", str(f.__annotations__))]
+    assert vague == []
 
 
 def test_every_builtin_is_documented():
-    pages = ("language", "hardware", "porting", "targets")
+    pages = ("language", "arithmetic", "hardware", "porting", "targets")
     text = "".join((DOCS / f"{page}.md").read_text() for page in pages)
     mentioned = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", text))))
-    owners = [wl.Class, *(getattr(wl.Class, name) for name in ("mbarrier", "tma", "wgmma", "cluster", "fence"))]
-    assert {name for owner in owners for name in dir(owner) if not name.startswith("_")} - mentioned == set()
+    assert {name for owner in OWNERS for name in dir(owner) if not name.startswith("_")} - mentioned == set()
 
 
 def test_the_first_example_runs(tmp_path):

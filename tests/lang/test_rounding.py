@@ -136,7 +136,7 @@ def test_the_vendor_compiler_fuses_nothing_more(target, fma, inline):
         self.begin(1)
         x = self.read(out, 32)
         product = x * x
-        self.write(out, (x * x if inline else product) + (scale * scale + scale))
+        self.write(out, (x * x if inline else product) + (scale * scale + scale / 4))
 
     built = script(kernel).compile(1.0, torch.zeros(32), target=target)
     assert disassemble(built.build(), built.target).count(fma) == inline

@@ -296,6 +296,8 @@ class Writer:
                 return self.ptx("and_or", lop3, returns=dtype, pure=True, bits=bits, mask=mask, ones=ones), PRIMARY
             case Apply(op.SHR, (_, Const(0))):
                 return self.expression(a)
+            case Apply(op.DIV, (_, Const(by))) if abs(math.frexp(by)[0]) == 0.5 and 2**-126 <= abs(by) <= 2**126:
+                return self.expression(apply(op.MUL, a, Const(1 / by, dtype)))  # or NVRTC would, and then fuse it
             case Apply(op.MUL) if dtype.is_float and self.target.vendor == "nvidia" and not self.on_host:
                 # Unlike `*`, this is never fused with a sum.
                 return f"__{TYPES[dtype][0]}mul_rn({self(a)}, {self(b)})", PRIMARY

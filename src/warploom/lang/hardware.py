@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar, final, overload
 
 from warploom.dtypes import uint64
 from warploom.errors import CompileError
@@ -15,7 +15,7 @@ from warploom.isa import mbarrier, sync, tma, wgmma
 from warploom.isa.cp_async import EVICTIONS, CopyArrive
 from warploom.lang.context import builder, constant_int, emit, expect, one_of
 from warploom.lang.products import emit_gemm
-from warploom.lang.values import RegisterTensor, Scalar, index_expr, resolve_index
+from warploom.lang.values import Bool, Int, RegisterTensor, Scalar, index_expr, resolve_index
 from warploom.lang.views import GlobalTensor, SharedTensor, same_type
 from warploom.layout.shared import row_major
 
@@ -23,6 +23,7 @@ MAX_ARRIVALS = (1 << 20) - 1
 MAX_BARRIERS = 1024  # one thread initialises them all
 
 
+@final
 @dataclass(frozen=True, repr=False)
 class Barrier:
     ref: BarrierRef
@@ -40,7 +41,7 @@ class Barriers:
     def __len__(self) -> int:
         return len(self.memory.counts)
 
-    def __getitem__(self, index: Any) -> Barrier:
+    def __getitem__(self, index: Int) -> Barrier:
         if isinstance(index, slice):
             raise CompileError("barriers cannot be sliced: index them one at a time")
         return Barrier(BarrierRef(self.memory, resolve_index(index, len(self))[0]))
@@ -49,18 +50,22 @@ class Barriers:
         return iter(self.tolist())
 
     def tolist(self) -> list[Barrier]:
+        """Its barriers, one by one."""
         return [self[index] for index in range(len(self))]
 
     def __repr__(self) -> str:
         return f"an array of {len(self)} barriers"
 
 
-def barrier_ref(barrier: Any) -> BarrierRef:
+Mappable = TypeVar("Mappable", Barrier, SharedTensor)
+
+
+def barrier_ref(barrier: Barrier | Barriers) -> BarrierRef:
     single = barrier[0] if isinstance(barrier, Barriers) and len(barrier) == 1 else barrier
     return expect(single, Barrier, "barrier").ref
 
 
-def local_barrier(barrier: Any) -> BarrierRef:
+def local_barrier(barrier: Barrier | Barriers) -> BarrierRef:
     ref = barrier_ref(barrier)
     if ref.rank is not None:
         raise CompileError("this needs one of the block's own barriers; another block's can only be arrived at")
@@ -83,7 +88,13 @@ class MBarrier:
     producer_initial_phase = 1
     consumer_initial_phase = 0
 
-    def alloc(self, counts: int | Sequence[int] | None = None, *, count: int | Sequence[int] | None = None) -> Any:
+    @overload
+    def alloc(self, counts: int | None = None, *, count: int | None = None) -> Barrier: ...
+    @overload
+    def alloc(self, counts: Sequence[int] | None = None, *, count: Sequence[int] | None = None) -> Barriers: ...
+    def alloc(
+        self, counts: int | Sequence[int] | None = None, *, count: int | Sequence[int] | None = None
+    ) -> Barrier | Barriers:
         """One barrier, or an array for a list, ready from kernel entry. Without `counts`, it also syncs the group."""
         b = builder()
         b.require("mbarrier", "mbarriers")
@@ -97,7 +108,7 @@ class MBarrier:
             emit(tiles.Sync)
         return Barriers(memory) if each is given else Barriers(memory)[0]
 
-    def wait(self, barrier: Barrier, phase: Any, sem: str = "acquire", scope: str = "cta") -> None:
+    def wait(self, barrier: Barrier, phase: Int, sem: str = "acquire", scope: str = "cta") -> None:
         """Blocks until the phase of this parity is over. On a new barrier, 1 passes and 0 blocks."""
         b = builder()
         b.emit(mbarrier.BarrierWait(local_barrier(barrier), index_expr(phase), _orders(sem, scope, "acquire")))
@@ -115,7 +126,7 @@ class MBarrier:
         builder().emit(CopyArrive(local_barrier(barrier)))
 
     def arrive_and_expect_tx(
-        self, barrier: Barrier, transaction_bytes: Any, sem: str = "release", scope: str = "cta"
+        self, barrier: Barrier, transaction_bytes: Int, sem: str = "release", scope: str = "cta"
     ) -> None:
         """Every thread announces that many bytes, then arrives. Copies to this barrier then announce nothing."""
         builder().require("tma", "transaction barriers")
@@ -124,12 +135,13 @@ class MBarrier:
         builder().emit(mbarrier.BarrierArrive(ref, 1, index_expr(transaction_bytes), _orders(sem, scope, "release")))
 
     def arrive_and_expect_tx_remote(
-        self, barrier: Barrier, transaction_bytes: Any, target_rank: Any, **orders: str
+        self, barrier: Barrier, transaction_bytes: Int, target_rank: Int, **orders: str
     ) -> None:
+        """`arrive_and_expect_tx` on the same barrier of another block in the cluster."""
         self.arrive_and_expect_tx(Cluster().map_shared_addr(barrier, target_rank), transaction_bytes, **orders)
 
     def arrive_and_expect_tx_multicast(
-        self, barrier: Barrier, transaction_bytes: Any, multicast_mask: int, **orders: str
+        self, barrier: Barrier, transaction_bytes: Int, multicast_mask: int, **orders: str
     ) -> None:
         """The group as a whole arrives once in each block of the mask."""
         mask = _mask(multicast_mask)
@@ -139,6 +151,8 @@ class MBarrier:
 
 
 class Fence:
+    """Orders one kind of access before another."""
+
     def proxy_async(self, space: str = "shared") -> None:
         """Orders this thread's ordinary accesses before those of TMA and the tensor cores. A `sync()` must follow."""
         if builder().target.has("tma"):
@@ -153,10 +167,10 @@ class Tma:
         *,
         src: GlobalTensor,
         dst: SharedTensor,
-        offsets: Sequence[Any],
+        offsets: Sequence[Int],
         mbarrier: Barrier,
         dims: Sequence[int] | None = None,
-        multicast_mask: Any = None,
+        multicast_mask: Int | None = None,
         evict: str | None = None,
         cta_group: int = 1,
     ) -> None:
@@ -177,19 +191,19 @@ class Tma:
         )
 
     def shared_to_global(
-        self, src: SharedTensor, dst: GlobalTensor, offsets: Sequence[Any], dims: Sequence[int] | None = None
+        self, src: SharedTensor, dst: GlobalTensor, offsets: Sequence[Int], dims: Sequence[int] | None = None
     ) -> None:
         """Starts storing a tile, clipped to the view."""
         self._copy("store", src, dst, offsets, dims)
 
     def prefetch(
-        self, *, src: GlobalTensor, like: SharedTensor, offsets: Sequence[Any], dims: Sequence[int] | None = None
+        self, *, src: GlobalTensor, like: SharedTensor, offsets: Sequence[Int], dims: Sequence[int] | None = None
     ) -> None:
         """Brings into L2 what a load into `like` would read. This is safe before `wait_for_previous_kernel`."""
         self._copy("prefetch", like, src, offsets, dims)
 
     def _copy(
-        self, kind: str, tile: SharedTensor, view: GlobalTensor, offsets: Sequence[Any], dims: Any, *rest: Any
+        self, kind: str, tile: SharedTensor, view: GlobalTensor, offsets: Sequence[Int], dims: Any, *rest: Any
     ) -> None:
         builder().require("tma", "copy engine (TMA)")
         same_type(expect(tile, SharedTensor, "the shared operand"), expect(view, GlobalTensor, "the global operand"))
@@ -215,6 +229,7 @@ class Tma:
             builder().emit(tma.TmaWait(constant_int(n, "`n`"), bool(read)))
 
     def fence_proxy_copy_async(self) -> None:
+        """The older spelling of `fence.proxy_async()`."""
         Fence().proxy_async()
 
 
@@ -231,17 +246,22 @@ class Wgmma:
         b.emit(instruction)
 
     def fence(self) -> None:
+        """Comes before the first `mma`, and between other work on its registers and the next."""
         self._emit(wgmma.WgmmaFence())
 
-    def mma(self, a: RegisterTensor | SharedTensor, b: SharedTensor, d: RegisterTensor, accumulate: Any = True) -> None:
+    def mma(
+        self, a: RegisterTensor | SharedTensor, b: SharedTensor, d: RegisterTensor, accumulate: Bool = True
+    ) -> None:
         """Starts `d += a @ b`."""
         builder().require("wgmma", "wgmma")
         emit_gemm(a, b, expect(d, RegisterTensor, "d"), accumulate, "square", "raw")
 
     def commit_group(self) -> None:
+        """Closes a batch of `mma` calls."""
         self._emit(wgmma.WgmmaCommit())
 
     def wait_group(self, n: int) -> None:
+        """Waits until at most `n` batches are unfinished."""
         self._emit(wgmma.WgmmaWait(constant_int(n, "`n`")))
 
 
@@ -249,7 +269,8 @@ class Cluster:
     """The blocks that run together and can reach each other's shared memory."""
 
     @property
-    def blockRank(self) -> Any:
+    def blockRank(self) -> Scalar:
+        """This block's number within its cluster."""
         kernel = builder().kernel
         kernel.cluster_rank.known = 0, kernel.cluster_size - 1
         return Scalar(kernel.cluster_rank if kernel.cluster_size > 1 else as_expr(0))
@@ -263,6 +284,7 @@ class Cluster:
         b.emit(sync.ClusterArrive(not relaxed))
 
     def wait(self) -> None:
+        """The other half of `sync`: waits until every thread of the cluster has arrived."""
         builder().require("cluster", "clusters")
         builder().emit(sync.ClusterWait())
 
@@ -271,7 +293,7 @@ class Cluster:
         self.arrive(relaxed)
         self.wait()
 
-    def map_shared_addr(self, addr: Any, target_rank: Any) -> Any:
+    def map_shared_addr(self, addr: Mappable, target_rank: Int) -> Mappable:
         """The same barrier or shared tile in another block."""
         builder().require("cluster", "clusters")
         blocks = builder().kernel.cluster_size

@@ -9,7 +9,7 @@ from warploom.errors import CompileError
 from warploom.ir import tiles
 from warploom.isa.mma import sum_type
 from warploom.lang.context import constant_int, emit, expect, one_of
-from warploom.lang.values import RegisterTensor, common_shape, to_expr
+from warploom.lang.values import Operand, RegisterTensor, common_shape, to_expr
 from warploom.lang.views import SharedTensor
 
 POLICIES = ("square", "row", "column")
@@ -34,7 +34,7 @@ class Accumulator:
         """A copy of the sum, or of a slice of its columns, as a register tile. Wait first."""
         return self.tile.copy() if columns is None else self.tile[..., expect(columns, slice, "columns")]
 
-    def scale(self, factors: Any) -> None:
+    def scale(self, factors: Operand) -> None:
         """Multiplies the sum by a number, or by a tile that broadcasts to it. Wait first."""
         if not self.dtype.is_float or common_shape(self.tile, factors) != self.shape:
             raise CompileError(f"cannot scale {self!r} by {factors!r}: it takes a sum of floats, and keeps its shape")

@@ -78,7 +78,7 @@ def _imported_text(function: FunctionType) -> str:
     code, present = function.__code__, _read(function)
     if not _may_have_changed(code.co_filename, present):  # import hooks, such as pytest's, would fail the next test
         return present
-    for text in reversed(_TEXTS[code.co_filename]):
+    for text in reversed(list(_TEXTS[code.co_filename])):
         if code in _compiled(text):
             return text
     raise CompileError(
@@ -113,7 +113,13 @@ def definition(function: Any) -> ast.FunctionDef | None:
     """The tree of a function that should be inlined. Lambdas and generated functions have none, and simply run."""
     if not _is_inlined(function) or function.__code__.co_name == "<lambda>":
         return None
-    return _definitions(_imported_text(function)).get((function.__code__.co_name, function.__code__.co_firstlineno))
+    return _definition(function, function.__code__)
+
+
+@lru_cache(maxsize=1024)
+def _definition(function: FunctionType, code: CodeType) -> ast.FunctionDef | None:
+    """A notebook that reloads a module gives old functions new code, so both are the key."""
+    return _definitions(_imported_text(function)).get((code.co_name, code.co_firstlineno))
 
 
 def require_definition(function: Any) -> ast.FunctionDef:

@@ -17,7 +17,7 @@ from warploom.isa import tcgen05
 from warploom.lang.context import builder, constant_shape, data_type, emit, expect, one_of
 from warploom.lang.hardware import Barrier, local_barrier
 from warploom.lang.products import check_product
-from warploom.lang.values import RegisterTensor, expand_key, index_expr, resolve_index, to_expr
+from warploom.lang.values import Bool, Float, Int, RegisterTensor, expand_key, index_expr, resolve_index, to_expr
 from warploom.lang.views import SharedTensor, same_type, spanned_key
 
 
@@ -71,7 +71,9 @@ def _whole_warps(cta_group: int = 1) -> Builder:
 class Tcgen05:
     """Blackwell's tensor cores, bare. The compiler adds their fences; the barriers are the author's."""
 
-    def alloc(self, dtype: DataType, shape: Sequence[int], cta_group: int = 1, init: Any = None) -> TMemoryTensor:
+    def alloc(
+        self, dtype: DataType, shape: Sequence[int], cta_group: int = 1, init: Float | None = None
+    ) -> TMemoryTensor:
         """Reserves `[rows, columns]`, perhaps with an axis of stages before or after the rows, and syncs the group."""
         _whole_warps(cta_group)
         sizes = constant_shape(shape)
@@ -114,14 +116,14 @@ class Tcgen05:
             b.emit(tcgen05.Relinquish())
 
     def slice(
-        self, tensor: TMemoryTensor, offsets: Sequence[Any], dims: Sequence[int] | None, shape: Sequence[int]
+        self, tensor: TMemoryTensor, offsets: Sequence[Int], dims: Sequence[int] | None, shape: Sequence[int]
     ) -> TMemoryTensor:
         """What indexing gives too: `tensor[stage, :, first : first + 32]`."""
         rank = len(expect(tensor, TMemoryTensor, "tensor").shape)
         return tensor[spanned_key(rank, offsets, constant_shape(shape), dims)]
 
     def mma(
-        self, a: SharedTensor, b: SharedTensor, d: TMemoryTensor, enable_input_d: Any = True, cta_group: int = 1
+        self, a: SharedTensor, b: SharedTensor, d: TMemoryTensor, enable_input_d: Bool = True, cta_group: int = 1
     ) -> None:
         """The group's first thread starts `d += a @ b`, or `d = a @ b` without `enable_input_d`."""
         check_product(expect(a, SharedTensor, "a"), expect(b, SharedTensor, "b"), expect(d, TMemoryTensor, "d"))
@@ -129,7 +131,7 @@ class Tcgen05:
             emit(TensorGemm, d.matrix, a.whole, b.whole, to_expr(enable_input_d, boolean), raw=True)
 
     def commit(
-        self, mbarrier: Barrier, cta_group: int = 1, multicast_mask: Any = None, *, cta_mask: Any = None
+        self, mbarrier: Barrier, cta_group: int = 1, multicast_mask: Int | None = None, *, cta_mask: Int | None = None
     ) -> None:
         """One arrival, here or in each block of the mask, once the first thread's earlier products are complete."""
         b, mask = _builder(cta_group), cta_mask if multicast_mask is None else multicast_mask
@@ -137,7 +139,7 @@ class Tcgen05:
             b.emit(tcgen05.Commit(local_barrier(mbarrier), None if mask is None else index_expr(mask)))
 
     def load(
-        self, tensor: TMemoryTensor, offsets: Sequence[Any] | None = None, shape: Sequence[int] | None = None
+        self, tensor: TMemoryTensor, offsets: Sequence[Int] | None = None, shape: Sequence[int] | None = None
     ) -> RegisterTensor:
         """Whole warpgroups read a matrix, or its part at `offsets`. The read is over on return."""
         part = self._part(tensor, offsets, shape)
@@ -145,7 +147,7 @@ class Tcgen05:
         emit(TensorLoad, tile.expr, part.matrix)
         return tile
 
-    def store(self, tensor: TMemoryTensor, src: RegisterTensor, offsets: Sequence[Any] | None = None) -> None:
+    def store(self, tensor: TMemoryTensor, src: RegisterTensor, offsets: Sequence[Int] | None = None) -> None:
         """Whole warpgroups start a write. `wait_store()` and a barrier must come before the next access."""
         part = self._part(tensor, offsets, expect(src, RegisterTensor, "src").shape if offsets else None)
         same_type(src, part)
@@ -157,9 +159,10 @@ class Tcgen05:
         """Does nothing, since `load` waits."""
 
     def wait_store(self) -> None:
+        """Waits until this group's stores to tensor memory are complete."""
         _whole_warps().emit(tcgen05.WaitStore())
 
-    def _part(self, tensor: TMemoryTensor, offsets: Sequence[Any] | None, shape: Sequence[int] | None) -> TMemoryTensor:
+    def _part(self, tensor: TMemoryTensor, offsets: Sequence[Int] | None, shape: Sequence[int] | None) -> TMemoryTensor:
         if offsets is None and shape is None:
             return expect(tensor, TMemoryTensor, "tensor")
         rows = expect(tensor, TMemoryTensor, "tensor").strides.index(0)

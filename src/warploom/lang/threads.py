@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from warploom import dtypes as t
 from warploom.errors import CompileError
@@ -15,7 +14,7 @@ from warploom.isa.machine import Address
 from warploom.isa.wgmma import WARPGROUP
 from warploom.lang.context import builder, constant_int, emit, expect
 from warploom.lang.control import Region, ThreadGroup
-from warploom.lang.values import index_expr
+from warploom.lang.values import Int, index_expr
 from warploom.lang.views import Pointer
 
 
@@ -54,12 +53,15 @@ class Threads:
         return ThreadGroup(lambda: builder().subgroup(begin, size))
 
     def single_thread(self, thread: int = -1) -> ThreadGroup:
+        """Only that thread of the current group runs the body; by default, the first."""
         return self.thread_group(max(thread, 0), 1)
 
     def single_warp(self, warp: int = 0) -> ThreadGroup:
+        """Only that warp of the current group runs the body."""
         return self.warp_group(constant_int(warp, "`warp`"), 1)
 
     def warp_group(self, warp_begin: int, num_warps: int) -> ThreadGroup:
+        """`thread_group`, counted in warps."""
         return self.thread_group(warp_begin * builder().target.warp_size, num_warps * builder().target.warp_size)
 
     def split_warps(self, num_warps: int) -> ThreadGroup:
@@ -99,14 +101,14 @@ class Threads:
 
     # ---- Between blocks
 
-    def lock_semaphore(self, semaphore: Pointer, value: Any) -> None:
+    def lock_semaphore(self, semaphore: Pointer, value: Int) -> None:
         """The group waits until an int32 in global memory equals `value`, and then sees what preceded its release."""
         address, wanted = self._semaphore(semaphore), index_expr(value)
         with builder().one_thread():
             builder().emit(sync.Acquire(address, wanted))
         self.sync()
 
-    def release_semaphore(self, semaphore: Pointer, value: Any) -> None:
+    def release_semaphore(self, semaphore: Pointer, value: Int) -> None:
         """One thread stores `value`. Call `sync()` first, so that it covers the whole group's work."""
         address, given = self._semaphore(semaphore), index_expr(value)
         with builder().one_thread():

@@ -26,11 +26,11 @@ class Pointer:
     offset: Expr  # bytes
     dtype: DataType | None
 
-    def __add__(self, elements: Any) -> Pointer:
+    def __add__(self, elements: Int) -> Pointer:
         size = 1 if self.dtype is None else self.dtype.nbytes
         return replace(self, offset=self.offset + cast(index_expr(elements, wide=True), int64) * size)
 
-    def __sub__(self, elements: Any) -> Pointer:
+    def __sub__(self, elements: Int) -> Pointer:
         return self + -Scalar(index_expr(elements, wide=True))
 
     __radd__ = __add__
@@ -45,7 +45,9 @@ def load(window: Window) -> RegisterTensor:
     return result
 
 
-def _spanned(rank: int, shape: Sequence[int], offsets: Sequence[Any], dims: Sequence[int] | None) -> list[int]:
+def _spanned(
+    rank: int, shape: Sequence[int], offsets: Sequence[Int | RegisterTensor], dims: Sequence[int] | None
+) -> list[int]:
     """The axes of a view that a tile runs along: by default the last ones."""
     if len(listed(offsets, "`offsets`")) != rank:
         raise CompileError(f"the view has {rank} axes, so it needs {rank} offsets, not {len(offsets)}")
@@ -55,7 +57,9 @@ def _spanned(rank: int, shape: Sequence[int], offsets: Sequence[Any], dims: Sequ
     return axes
 
 
-def spanned_key(rank: int, offsets: Sequence[Any], shape: Sequence[int], dims: Sequence[int] | None) -> tuple[Any, ...]:
+def spanned_key(
+    rank: int, offsets: Sequence[Int | RegisterTensor], shape: Sequence[int], dims: Sequence[int] | None
+) -> tuple[Any, ...]:
     """The index that takes a tile of this shape at `offsets`."""
     sizes = dict(zip(_spanned(rank, shape, offsets, dims), shape, strict=True))
     return tuple(slice(at, at + sizes[dim]) if dim in sizes else at for dim, at in enumerate(offsets))
@@ -77,7 +81,7 @@ class GlobalTensor:
         return self.memory.dtype
 
     @property
-    def shape(self) -> tuple[Any, ...]:
+    def shape(self) -> tuple[Int, ...]:
         return self._along_axes(self.memory.shape)
 
     @property
@@ -127,9 +131,12 @@ class GlobalTensor:
         return GlobalTensor(self.memory, tuple(origin), tuple(axes))
 
     def transpose(self) -> GlobalTensor:
+        """Swaps the last two axes."""
         return replace(self, axes=tuple(self.axes[dim] for dim in last_two_swapped(len(self.axes))))
 
-    def window(self, offsets: Sequence[Any], shape: Sequence[int], dims: Sequence[int] | None = None) -> Window:
+    def window(
+        self, offsets: Sequence[Int | RegisterTensor], shape: Sequence[int], dims: Sequence[int] | None = None
+    ) -> Window:
         spanned = _spanned(len(self.axes), shape, offsets, dims)
         origin = list(self.origin)
         for axis, offset in zip(self.axes, offsets, strict=True):
@@ -142,9 +149,11 @@ class GlobalTensor:
         return self.window([0] * len(self.axes), [])
 
     def item(self) -> Scalar:
+        """Loads its only element."""
         return load(self._only_element()).item()
 
     def item_ptr(self) -> Pointer:
+        """The address of its only element."""
         return Pointer(self.memory.pointer, self._only_element().address([]), self.dtype)
 
 
@@ -185,19 +194,24 @@ class SharedTensor:
         return SharedTensor(replace(self.whole.part(starts, [size for size in sizes if size is not None]), axes=axes))
 
     def transpose(self) -> SharedTensor:
+        """Swaps the last two axes."""
         return self.permute(*last_two_swapped(len(self.shape)))
 
     def permute(self, *order: int) -> SharedTensor:
+        """Axis `i` of the result is axis `order[i]` of this tile."""
         if sorted(order) != list(range(len(self.shape))):
             raise CompileError(f"{list(order)} is not an order of the axes of {self!r}")
         return SharedTensor(self.whole.permute(order))
 
-    def window(self, offsets: Sequence[Any], shape: Sequence[int], dims: Sequence[int] | None = None) -> Window:
+    def window(
+        self, offsets: Sequence[Int | RegisterTensor], shape: Sequence[int], dims: Sequence[int] | None = None
+    ) -> Window:
         spanned = _spanned(len(self.shape), shape, offsets, dims)
         part = self[spanned_key(len(self.shape), offsets, shape, dims)]
         return part.whole.permute([sorted(spanned).index(dim) for dim in spanned])
 
     def item(self) -> Scalar:
+        """Loads its only element."""
         return load(self.whole).item()
 
     def lay_out(self, layout: SharedLayout) -> None:
