@@ -11,7 +11,7 @@ import typer
 from rich.console import Console
 from typer.core import TyperGroup
 
-from warploom.cli import bench, check, explain, export, gemm, profile, results
+from warploom.cli import bench, check, explain, export, gemm, generate, profile, results
 from warploom.cli.scripts import UserScript
 from warploom.cli.shapes import SHAPES
 from warploom.errors import ArgumentError, Error
@@ -90,6 +90,19 @@ def bench_command(
         result for result in report.results if any(name.startswith(results.OURS) for name in result.failures)
     ]:
         raise Error(f"warploom failed on {len(failed)} of {len(report.results)} shapes; the JSON has each message")
+
+
+@app.command("generate")
+def generate_command(
+    model: Annotated[str, typer.Argument(help="A transformers model: its folder, or its name on the hub.")],
+    prompt: Annotated[str, typer.Argument(help="It goes through the model's chat template, if there is one.")],
+    kind: Annotated[str | None, typer.Option("--quantize", help="Quantise a 16-bit model to int4 or fp8.")] = None,
+    max_new_tokens: Annotated[int, typer.Option("--max-new-tokens", "-n", min=1, help="Stop after so many.")] = 256,
+    raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt as it is, with no chat template.")] = False,
+    simulate: Annotated[bool, typer.Option("--simulate", help="Run on the simulator, which is very slow.")] = False,
+) -> None:
+    """Stream a model's answer to a prompt, and print its tokens a second."""
+    generate.run(model, prompt, kind, max_new_tokens, raw, simulate)
 
 
 File = Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="A script that calls kernels when it is run.")]
