@@ -9,6 +9,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, ClassVar, TypeVar
 
+from torch.compiler import is_dynamo_compiling
+
 from warploom.errors import ArgumentError, ArgumentTypeError, CompileError
 from warploom.lang.builtins import Builtins
 from warploom.lang.parameters import parameter_types
@@ -16,6 +18,7 @@ from warploom.runtime.arguments import Arguments, check_memory, common_device, s
 from warploom.runtime.built import BuiltKernel
 from warploom.runtime.call import Call
 from warploom.runtime.candidate import Candidate, run
+from warploom.runtime.handles import Handle
 from warploom.runtime.modes import INTERCEPTOR
 from warploom.runtime.tuner import Tuner, first_that_compiles
 from warploom.targets import Target, find_target
@@ -43,6 +46,7 @@ class _ScriptType(ABCMeta):
             script = object.__new__(kind)
             candidates = [Candidate(partial(_construct, cls, **choice, **kwargs), choice) for choice in choices]
         vars(script)["_tuner"] = Tuner(f"{cls.__module__}.{cls.__qualname__}", candidates)  # it may be frozen
+        vars(script)["_handle"] = Handle(script)
         return script
 
 
@@ -78,6 +82,14 @@ class Script(Builtins, metaclass=_ScriptType):
     _space: ClassVar[tuple[list[dict[str, Any]], ...]] = ()
     _body: ClassVar[Any]
     _tuner: Tuner
+    _handle: Handle
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():  # which passes over the metaclass
+            from warploom.runtime.graphs import traced_instance
+
+            return traced_instance(cls, args, kwargs)
+        return super().__new__(cls)
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -91,6 +103,7 @@ class Script(Builtins, metaclass=_ScriptType):
         tuner = vars(self).get("_tuner")
         if tuner and len(tuner.candidates) == 1 and not name.startswith("_"):
             self._tuner = Tuner(tuner.name, [Candidate(lambda: self, tuner.candidates[0].choices)])
+            self._handle = Handle(self)
 
     def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         types = parameter_types(self._body)
@@ -104,6 +117,10 @@ class Script(Builtins, metaclass=_ScriptType):
         return sort_arguments(types, args)
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
+        if is_dynamo_compiling():
+            from warploom.runtime.graphs import Traced
+
+            return Traced(self._handle.name)(*args, **kwargs)
         self._run(self._arguments(args, kwargs))
 
     def _run(self, arguments: Arguments) -> None:
