@@ -72,7 +72,7 @@ def test_approximations_keep_their_stated_bounds(machine):
     if machine.name == "host":  # a CPU keeps subnormals
         x = torch.where((x.abs() > 80) & x.isfinite(), 1, flushed(x))
     wide = flushed(x).double()
-    turns = 2.0**-20 + ULP * wide.abs()
+    turns = 2.0**-20 + 1.5 * ULP * wide.abs()  # x becomes turns by a truncating product with a rounded 1 / 2π
     cases = {  # the exact value, and the relative and the absolute error
         "exp2": (wide.exp2(), 2 * ULP, 0),
         "exp": (wide.exp(), (2 + wide.abs().clip(max=100)) * ULP, 0),

@@ -102,7 +102,7 @@ class Approximations:
         return deliver(_approximate(op.APPROX_RSQRT, x), out)
 
     def tanh(self, x: Either[V], out: Out = None) -> V:
-        """Good to 11 bits. AMD has no such instruction, and takes five, with an absolute error."""
+        """NVIDIA promises 11 bits. AMD has no such instruction, and takes several, with an absolute error."""
         return deliver(_approximate(op.APPROX_TANH, x), out)
 
     def sin(self, x: Either[V], out: Out = None) -> V:
@@ -265,7 +265,7 @@ class TileArithmetic:
 
     def rsqrt(self, x: Either[V], out: Out = None) -> V:
         """`1 / sqrt(x)`."""
-        return deliver(1 / self.sqrt(x), out)
+        return deliver(in_float32(lambda wide: 1 / self.sqrt(wide), x), out)
 
     def square(self, x: Either[V], out: Out = None) -> V:
         """`x * x`."""
