@@ -14,11 +14,12 @@ class Attention(wl.Script):
         self.head_size, self.causal = head_size, causal
 
     def __call__(self, q: GlobalTensor, k: GlobalTensor, v: GlobalTensor, out: GlobalTensor) -> None:
-        rows, columns, size = 64, 64, self.head_size
+        rows, size = 128, self.head_size
+        columns = 128 if self.shared_bytes_left >= 5 * rows * size * q.dtype.nbytes else 64  # q, and two stages
         batches, heads, queries, _ = q.shape
         self.assume(q.shape == out.shape and k.shape == v.shape and k.shape[0] == batches and k.shape[2] > 0)
         self.assume(q.shape[3] == size and k.shape[3] == size)
-        self.attrs.blocks, self.attrs.warps = [wl.cdiv(queries, rows), heads, batches], 4
+        self.attrs.blocks, self.attrs.warps = [wl.cdiv(queries, rows), heads, batches], 8
         block, head, batch = self.blockIdx
         top = (self.gridDim.x - 1 - block) * rows  # a causal mask leaves the last rows most work, so they go first
         keys = min(k.shape[2], top + rows) if self.causal else k.shape[2]

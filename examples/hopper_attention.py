@@ -126,7 +126,8 @@ class Attention(wl.Script):
     def consume(self, job: Job, me: int32, turns: Turns, q: Feed, k: Feed, v: Feed) -> wl.RegisterTensor:
         scores, total = self.accumulator([ROWS, TILE]), self.accumulator([ROWS, self.head_size])
         softmax, last = Softmax(self.head_size), (job.keys - 1) // TILE * TILE
-        queries = q.tiles[q.take(), me * ROWS : (me + 1) * ROWS]
+        queries = self.load_shared(q.tiles[q.take(), me * ROWS : (me + 1) * ROWS])
+        q.ring.release(0)
 
         k_stage = k.take()
         self.gemm(queries, k.tiles[k_stage].transpose(), scores, accumulate=False)
@@ -135,24 +136,20 @@ class Attention(wl.Script):
         end = self.minimum(job.top + me * ROWS + self.arange(ROWS)[:, None] + 1, job.keys) if self.causal else job.keys
         weights = softmax.weigh(self.where(self.arange(TILE) < end - last, scores.read(), -math.inf)).to(v.tiles.dtype)
 
-        v_stage = v.take()
         for _ in range(last // TILE):
-            k_stage = k.take()
+            k_stage, v_stage = k.take(), v.take()
             for _ in turns.take(me):
                 self.gemm(queries, k.tiles[k_stage].transpose(), scores, accumulate=False)
                 self.gemm(weights, v.tiles[v_stage], total)
             scores.wait(1)
             k.ring.release(k_stage)
             next_weights = softmax.weigh(scores.read())
-            next_stage = (
-                v.take()
-            )  # ptxas moves nothing past a barrier's wait, and would lift the next above the softmax
             total.wait()
             v.ring.release(v_stage)
             total.scale(softmax.decay)
-            weights, v_stage = next_weights.to(weights.dtype), next_stage
-        q.ring.release(0)
+            weights = next_weights.to(weights.dtype)
 
+        v_stage = v.take()
         self.gemm(weights, v.tiles[v_stage], total)
         total.wait()
         v.ring.release(v_stage)
