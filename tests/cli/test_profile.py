@@ -67,6 +67,25 @@ def test_a_full_log_is_reported_with_the_size_that_is_enough():
     assert [any(log.lost for log in simulated(KERNELS["jumps"], events=n)[1]) for n in (enough - 1, enough)] == [1, 0]
 
 
+@pytest.mark.parametrize("target", ["sm_80", "gfx942"])
+def test_a_long_log_keeps_its_order_through_groups_smaller_than_a_warp(target):
+    class Alternating(wl.Script):
+        def __call__(self):
+            self.attrs.blocks, self.attrs.warps = 1, 2
+            for lap in range(4):
+                for _ in range(13 * lap):
+                    self.sync()
+                with self.single_thread():
+                    for _ in range(11 * lap):
+                        with self.region("alone"):
+                            pass
+
+    first, second = simulated(lambda device: Alternating()(), target)[1]
+    assert paths(first) == [name for lap in range(4) for name in ["other warps"] * 13 * lap + ["alone"] * 11 * lap]
+    assert paths(second) == ["other warps"] * 78
+    assert [each.start for each in second.intervals] == sorted({each.start for each in second.intervals})
+
+
 def test_consumers_and_rings_are_kept_apart():
     timed, logs = simulated(KERNELS["two_rings"])
     assert warp_roles(timed.plain.kernel) == [[0, 1, 2, 3], [4, 5, 6, 7], [8], [9, 10, 11]]

@@ -46,6 +46,7 @@ def test_an_instruction_names_its_line_wherever_the_file_lies(monkeypatch, tmp_p
         command = [find_nvidia_binary_utility("nvdisasm"), "--print-code", "--print-line-info", folder / "cubin"]
         listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
         pieces = re.findall(r'## File "(.*)", line (\d+)\n([^#]*)', listing)
+        assert {Path(file) for file, _, _ in pieces} == {path}
         for opcode, call in ("HGMMA", "self.gemm("), ("STG", "self.store_global("), ("BAR.SYNC", "self.sync("):
             places = {(file, int(line)) for file, line, code in pieces if opcode in code}
             assert places and all(Path(file) == path for file, _ in places)

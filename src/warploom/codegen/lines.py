@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from itertools import pairwise
 
 from warploom.codegen.printer import Printer
 from warploom.codegen.writer import Writer
@@ -12,25 +13,25 @@ from warploom.ir.kernel import Kernel
 
 
 def located_source(kernel: Kernel) -> str:
-    return _LocatingPrinter(kernel).source().text
+    printer = Printer(kernel)
+    printer.c = _LocatingWriter(printer)
+    source = printer.source()
+    span = next((span for span in source.origins if span), None)
+    lines: list[str] = []
+    for (previous, line), origin in zip(pairwise(["", *source.text.split("\n")]), source.origins, strict=False):
+        span = origin or span  # what the compiler added goes with the line before it
+        located = line.startswith("#line ") or previous.startswith("#line ")
+        lines.append(line if located else _located(line, span))
+    return "\n".join(lines) + "\n"
 
 
 def _located(text: str, span: Span | None) -> str:
     """Every line of the text counts as that one line of Python."""
     if span is None:
-        return f'#line 1 "generated"\n{text}'
+        return text
     path = re.sub(r'[^ -~]|["\\]', "_", os.path.abspath(span.file))  # ptxas reads no escapes in a file's name
     literal = path.replace("$", r"\044")  # which a device function's definition would expand
     return "\n".join(f'#line {span.line} "{literal}"\n{line}' for line in text.split("\n"))
-
-
-class _LocatingPrinter(Printer):
-    def __init__(self, kernel: Kernel) -> None:
-        super().__init__(kernel)
-        self.c = _LocatingWriter(self)
-
-    def line(self, text: str) -> None:
-        self.lines.append((_located("  " * self.depth + text, self.span), self.span))
 
 
 class _LocatingWriter(Writer):
@@ -42,6 +43,3 @@ class _LocatingWriter(Writer):
 
     def define(self, name: str, definition: str) -> str:
         return super().define(name, _located(definition, self.printer.span))
-
-    def definitions(self) -> list[str]:
-        return [*super().definitions(), _located("", None)]

@@ -1,6 +1,6 @@
 """Makes a copy of a compiled kernel that reads the clock around each of its regions and waits.
 
-The first lane of each watched warp fills a log of its own in global memory, with entries of two words:
+Each watched warp fills a log of its own in global memory, with entries of two words:
 
     0: wall time and cycle at entry     1: the same at exit     2: how many marks it met, kept or not
     then for each mark: a tag and the cycle. A tag is `END`, or a site's number with a barrier's index above it.
@@ -9,6 +9,8 @@ The first lane of each watched warp fills a log of its own in global memory, wit
 from __future__ import annotations
 
 import copy
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -19,11 +21,11 @@ from warploom.ir import core
 from warploom.ir import operators as op
 from warploom.ir.builder import Builder
 from warploom.ir.core import Block, Statement
-from warploom.ir.expr import TRUE, Expr, Registers, Var, apply, as_expr, cast
+from warploom.ir.expr import TRUE, Expr, Registers, Var, apply, as_expr, cast, index
 from warploom.ir.kernel import Kernel
 from warploom.ir.memory import BarrierMemory
 from warploom.isa import cp_async, mbarrier, sync, tma, wgmma
-from warploom.isa.clock import ReadClock, RegionMark
+from warploom.isa.clock import FromFirstLane, ReadClock, RegionMark
 from warploom.isa.machine import Address
 from warploom.isa.memory import Store
 from warploom.targets import Target
@@ -69,39 +71,83 @@ def add_timers(kernel: Kernel, grid: tuple[int, int, int], every: int, marks: in
     return timed, {number: site for site, number in timers.sites.items()}
 
 
-class _Timers(Builder):
+class _Log(Builder):
+    """Beside busy tensor cores a store takes a hundred cycles to issue. So the lanes of a warp take turns to hold a
+    mark in their registers, and all store at once when each has one. Only in part of a warp is each stored at once."""
+
     def __init__(self, kernel: Kernel, grid: tuple[int, int, int], every: int, marks: int) -> None:
         super().__init__(kernel)
-        self.sites: dict[Site, int] = {}
-        self.barriers = distinct_names(
-            [memory for memory in kernel.shared_memories if isinstance(memory, BarrierMemory)]
-        )
-        self.logs, self.count, self.marks = Var("logs", int64, divisor=16), Var("marks", int32), marks
+        self.logs, self.marks, self.lanes = Var("logs", int64, divisor=16), marks, kernel.target.warp_size
+        self.count, self.first_held = Var("marks", int32), Var("first_held", int32)
+        self.whole_warp = True
 
         x, y, z = kernel.block
         block = x + (y + z * grid[1]) * grid[0]
-        self.writes = self.let("writes_log", kernel.lane.equals(0) & (block % every).equals(0))
+        self.watched = self.let("watched", (block % every).equals(0))
         number = cast(block // every * kernel.warps + kernel.warp, int64)
         self.start = self.let("log", number * ((HEADER + marks) * ENTRY_BYTES))
-        self.emit(core.Let(self.count, apply(op.SELECT, self.writes, 0, as_expr(marks))))  # the others' logs are full
-        self.write(as_expr(ENTRY), None, self.writes)
+        self.emit(core.Let(self.count, apply(op.SELECT, self.watched, 0, as_expr(marks))))  # other logs start full
+        self.emit(core.Let(self.first_held, self.count))
+        self.held = self.entry(as_expr(END))
+        self.note(ENTRY, None)
 
-    def write(self, position: Expr, first: Expr | None, when: Expr) -> None:
-        """An entry of `first`, or else of the wall time, and the cycle."""
+    def entry(self, first: Expr | None) -> Registers:
+        """`first`, or else the wall time, and the cycle."""
         entry = Registers("entry", uint32, 2)
         self.emit(core.Declare(entry))
         self.emit(ReadClock(entry[0], wall=True) if first is None else core.Map(entry[0], cast(first, uint32), 1))
         self.emit(ReadClock(entry[1]))
+        return entry
+
+    def store(self, entry: Registers, position: Expr, when: Expr) -> None:
         address = Address(self.start + cast(position, int64) * ENTRY_BYTES, self.logs)
         self.emit(Store(core.Run(entry, as_expr(0), 2), address, when))
 
+    def note(self, position: int, first: Expr | None) -> None:
+        self.store(self.entry(first), as_expr(position), self.watched & self.kernel.lane.equals(0))
+
     def mark(self, tag: Expr) -> None:
-        self.write(self.count + HEADER, tag, self.count < self.marks)
+        entry, lane, i = self.entry(tag), self.kernel.lane, index(2)
+        if self.whole_warp:
+            self.emit(
+                core.Map(
+                    self.held[i], apply(op.SELECT, lane.equals(self.count % self.lanes), entry[i], self.held[i]), 2
+                )
+            )
+            self.flush(self.count, (self.count % self.lanes).equals(self.lanes - 1))
+        else:
+            self.store(entry, self.count + HEADER, lane.equals(0) & (self.count < self.marks))
         self.emit(core.Assign(self.count, self.count + 1))
 
-    def begin(self, kind: str, name: str, index: Expr | int = 0) -> None:
+    def flush(self, last: Expr, when: Expr = TRUE) -> None:
+        """Stores the marks that are held, up to the one of that number."""
+        own = last - last % self.lanes + self.kernel.lane
+        self.store(self.held, own + HEADER, when & (own >= self.first_held) & (own < self.marks))
+
+    def flush_rest(self) -> None:
+        self.flush(self.count - 1, apply(op.LE, self.kernel.lane, (self.count - 1) % self.lanes))
+
+    @contextmanager
+    def in_part_of_a_warp(self) -> Iterator[None]:
+        self.flush_rest()
+        self.whole_warp = False
+        yield
+        self.whole_warp = True
+        self.emit(core.Declare(count := Registers("count", int32, 1)))
+        self.emit(FromFirstLane(count[0], self.count))
+        self.emit(core.Assign(self.count, count[0]))
+        self.emit(core.Assign(self.first_held, self.count))
+
+
+class _Timers(_Log):
+    def __init__(self, kernel: Kernel, grid: tuple[int, int, int], every: int, marks: int) -> None:
+        super().__init__(kernel, grid, every, marks)
+        self.sites: dict[Site, int] = {}
+        self.barriers = distinct_names([each for each in kernel.shared_memories if isinstance(each, BarrierMemory)])
+
+    def begin(self, kind: str, name: str, barrier: Expr | int = 0) -> None:
         number = self.sites.setdefault(Site(kind, name, self.span), len(self.sites) + 1)
-        self.mark(cast(as_expr(index), int32) * (1 << SITE_BITS) + number)
+        self.mark(cast(as_expr(barrier), int32) * (1 << SITE_BITS) + number)
 
     def end(self, regions: int = 1) -> None:
         for _ in range(regions):
@@ -122,8 +168,9 @@ class _Timers(Builder):
                     self.end(regions)
                     self.emit(statement)
                 case core.Return():  # what is still open ends at the exit
-                    self.write(as_expr(EXIT), None, self.writes)
-                    self.write(as_expr(COUNT), self.count, self.writes)
+                    self.note(EXIT, None)
+                    self.note(COUNT, self.count)
+                    self.flush_rest()
                     self.emit(statement)
                 case core.If(condition, then, otherwise):
                     self.emit(
@@ -131,6 +178,9 @@ class _Timers(Builder):
                             condition, self.copied(then, regions), self.copied(otherwise, regions), span=statement.span
                         )
                     )
+                case core.Scope(body, group) if self.whole_warp and not group.is_whole(self.lanes):
+                    with self.in_part_of_a_warp() if any(map(_is_timed, core.walk(body))) else nullcontext():
+                        self.emit(replace(statement, body=self.copied(body, regions)))
                 case core.Nested(body):
                     inherited = regions if isinstance(statement, core.Scope) else 0
                     self.emit(replace(statement, body=self.copied(body, inherited)))
@@ -146,10 +196,14 @@ class _Timers(Builder):
             self.copy(block, regions)
         return copied
 
-    def wait(self, statement: Statement, name: str, index: Expr | int = 0) -> None:
-        self.begin("wait", name, index)
+    def wait(self, statement: Statement, name: str, barrier: Expr | int = 0) -> None:
+        self.begin("wait", name, barrier)
         self.block.append(statement)
         self.end()
+
+
+def _is_timed(statement: Statement) -> bool:
+    return isinstance(statement, (RegionMark, mbarrier.BarrierWait, *WAITS))
 
 
 def _regions_within_roles(block: Block) -> Block:

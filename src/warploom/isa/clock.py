@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from warploom.dtypes import uint32
-from warploom.ir.expr import Element
+from warploom.ir.expr import Element, Expr
 from warploom.isa.machine import Instruction, Machine, Writer
 
 WALL_TICK_NANOSECONDS = {"nvidia": 1, "amd": 10}
@@ -38,3 +38,19 @@ class ReadClock(Instruction):
 
     def run(self, warp: Machine) -> None:
         warp.put(self.target, 1, np.full((warp.lanes, 1, 1), warp.time, np.uint32).view(np.uint8))
+
+
+@dataclass(eq=False)
+class FromFirstLane(Instruction):
+    """Gives a whole warp the word that its first lane has."""
+
+    target: Element
+    value: Expr
+
+    def text(self, c: Writer) -> str:
+        if c.target.vendor == "amd":
+            return c.assign(self.target, f"__builtin_amdgcn_readfirstlane({c(self.value)})")
+        return c.assign(self.target, f"__shfl_sync(~0u, {c(self.value)}, 0)")
+
+    def run(self, warp: Machine) -> None:
+        warp.put(self.target, 1, np.full((warp.lanes, 1, 1), warp.spread(self.value, 1)[0, 0]).view(np.uint8))
