@@ -2,6 +2,7 @@
 
 The quantised model must give the logits of transformers' own model over the dequantised weights, and the reloaded one
 must give the same again. The surgery and the files are in question, so a torch product stands in for the kernels.
+Then `speed_up` must leave the logits of `generate` as they were; its CUDA graph is tried only if there is a GPU.
 """
 
 import argparse
@@ -142,23 +143,57 @@ def round_trip(dense, kind, folder):
     return "pass, with a warning that experts stay in 16 bits", ""
 
 
+def generated(model):
+    """The logits of some steps of `generate`, which is given the same tokens whatever they are."""
+    steps, tokens = [], TOKENS.to(model.device)
+
+    def record(_, scores):
+        steps.append(scores.clone())
+        return torch.zeros_like(scores).index_fill_(1, tokens[0, len(steps) % 4], 1)
+
+    plain = {"do_sample": False, "num_beams": 1, "eos_token_id": None, "forced_eos_token_id": None}
+    model.generate(tokens, attention_mask=torch.ones_like(tokens), logits_processor=[record], max_new_tokens=5, **plain)
+    return torch.stack(steps).nan_to_num(neginf=0)
+
+
+def fast_generation(folder):
+    model = wl.from_pretrained(folder).to("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        expected = generated(model)
+    except Exception as error:
+        return "not tried: `generate` fails without it", repr(error)
+    found = generated(wl.nn.speed_up(model, max_length=16, fuse=False))
+    return "wrong" if differ(found, expected) else "pass", f"{(found - expected).norm() / expected.norm():.1e}"
+
+
+def saving(dense, folder):
+    if differ(logits(wl.from_pretrained(f"{folder}/dense")), logits(dense)):
+        return "wrong", "in 16 bits"
+    return max(round_trip(dense, kind, f"{folder}/{kind}") for kind in ("int4", "fp8"))
+
+
+def outcome_of(trial, *arguments):
+    try:
+        return trial(*arguments)
+    except wl.Error as error:
+        return "refused", str(error)
+    except Exception as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        return "crashed", f"{error!r} in {place.name}: {place.line}"
+
+
 @torch.no_grad()
 def examine(model_type):
+    """The outcome and its details, for each trial that was reached."""
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         try:
             dense = reference_model(model_type, f"{folder}/dense")
         except Exception as error:
-            return model_type, "not tried: no tiny model runs in transformers itself", repr(error)
-        try:
-            if differ(logits(wl.from_pretrained(f"{folder}/dense")), logits(dense)):
-                return model_type, "wrong", "in 16 bits"
-            outcomes = [round_trip(dense, kind, f"{folder}/{kind}") for kind in ("int4", "fp8")]
-        except wl.Error as error:
-            return model_type, "refused", str(error)
-        except Exception as error:
-            place = traceback.extract_tb(error.__traceback__)[-1]
-            return model_type, "crashed", f"{error!r} in {place.name}: {place.line}"
-        return model_type, *max(outcomes)
+            return {"saving": ("not tried: no tiny model runs in transformers itself", repr(error))}
+        outcomes = {"saving": outcome_of(saving, dense, folder)}
+        if outcomes["saving"][0].startswith("pass"):
+            outcomes["speed_up"] = outcome_of(fast_generation, f"{folder}/int4")
+        return outcomes
 
 
 def prepare():
@@ -175,13 +210,14 @@ def main():
     options = parser.parse_args()
     outcomes = defaultdict(list)
     with multiprocessing.Pool(options.jobs, prepare) as pool:
-        for done, (model_type, outcome, details) in enumerate(pool.imap_unordered(examine, options.types), 1):
-            outcomes[outcome].append(model_type)
-            print(f"[{done}/{len(options.types)}] {model_type}: {outcome}  {details[:300]}", flush=True)
+        for done, (model_type, trials) in enumerate(zip(options.types, pool.imap(examine, options.types)), 1):
+            for trial, (outcome, details) in trials.items():
+                outcomes[trial, outcome].append(model_type)
+                print(f"[{done}/{len(options.types)}] {model_type}, {trial}: {outcome}  {details[:300]}", flush=True)
     print(f"\ntransformers {transformers.__version__}")
-    for outcome, names in sorted(outcomes.items()):
-        print(f"{len(names)} {outcome}: {' '.join(sorted(names))}")
-    return int(bool(outcomes.keys() & {"wrong", "crashed"}))
+    for (trial, outcome), names in sorted(outcomes.items()):
+        print(f"{trial}, {len(names)} {outcome}: {' '.join(names)}")
+    return int(any(outcome in ("wrong", "crashed") for _, outcome in outcomes))
 
 
 if __name__ == "__main__":

@@ -35,7 +35,7 @@ def quantized_layers(model):
 def test_quantise_save_and_reload(model_type):
     if model_type not in transformers.CONFIG_MAPPING:
         pytest.skip("this transformers lacks it")
-    _, outcome, details = architectures.examine(model_type)
+    outcome, details = architectures.examine(model_type)["saving"]
     assert outcome.startswith("pass"), details
 
 

@@ -9,7 +9,7 @@ from transformers.utils import cached_file
 from warploom.errors import CheckpointError
 from warploom.quant.config import merged, plain_keys, quant_method
 
-_SETTINGS = ("quantize_config.json", "quant_config.json", "quantization_config.json")
+_SETTINGS = ("quantize_config.json", "quant_config.json")
 _READ_BY_TRANSFORMERS = ("config.json", "generation_config.json", "*.index.json")
 
 
@@ -43,8 +43,8 @@ class Folder:
             return settings
         if (path := next(filter(None, map(self.find, _SETTINGS)), None)) is None:
             return settings or None
+        beside = _read(path)
         try:
-            beside = _read(path)
             return merged(settings, plain_keys(beside)) if settings else _with_method(beside)
         except CheckpointError as error:
             raise CheckpointError(f"in {path.name}, {error}") from None

@@ -66,6 +66,8 @@ def _load(source: str, ignore: list[str], options: dict[str, Any]) -> Any:
         config.quantization_config = staging.StagingConfig(quantization).to_dict()
         if name := folder.weights_name(quantization):
             config.transformers_weights = name
+    else:
+        vars(config).pop("quantization_config", None)  # a null or an empty one
     try:
         model, report = _model_class(config, options.get("trust_remote_code")).from_pretrained(
             source, config=config, dtype=dtype, output_loading_info=True, **options
