@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Self, TypeAlias, TypeVar
+from typing import Any, Protocol, Self, TypeAlias, TypeVar, overload
 
 import numpy as np
 
@@ -27,7 +27,16 @@ _BITWISE = (op.AND, op.OR, op.XOR, op.NOT, op.SHL, op.SHR)
 _REAL = (op.DIV, op.SQRT, op.RECIPROCAL, op.FMA, *op.TRANSCENDENTAL, *op.APPROXIMATE)
 
 
-def _binary(operator: Operator, reflected: bool = False) -> Callable[[Any, Any], Any]:
+class _Binary(Protocol):
+    """An operator's method, as type checkers see it: that of a tile gives a tile."""
+
+    @overload
+    def __get__(self, value: RegisterTensor, owner: type, /) -> Callable[[Any], RegisterTensor]: ...
+    @overload
+    def __get__(self, value: Any, owner: type, /) -> Callable[[Any], Any]: ...
+
+
+def _binary(operator: Operator, reflected: bool = False) -> _Binary:
     return lambda self, other: operate(operator, *((other, self) if reflected else (self, other)))
 
 
@@ -69,16 +78,16 @@ class Value:
     def __ne__(self, other: object) -> Any:
         return operate(op.NE, self, other)
 
-    def __neg__(self) -> Any:
+    def __neg__(self) -> Self:
         return operate(op.NEG, self)
 
     def __pos__(self) -> Any:
         return self.to(self.dtype)
 
-    def __invert__(self) -> Any:
+    def __invert__(self) -> Self:
         return operate(op.NOT, self)
 
-    def __abs__(self) -> Any:
+    def __abs__(self) -> Self:
         return operate(op.ABS, self)
 
     def __round__(self) -> Any:
