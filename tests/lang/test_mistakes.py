@@ -109,7 +109,7 @@ MEMORY = {
     "y = self.shared_tensor(dtype=wl.int4, shape=[8])": "keep it as uint8 or uint32",
     "y = [self.shared_tensor(dtype=wl.float32, shape=[128, 256]) for _ in 'ab']": "smaller tiles or fewer stages",
     "y = self.global_tensor(wl.int32, [self.blockIdx.x], requires_clean=True)": "it may use parameters",
-    "self.atomic_add(g, x, offsets=[0, 0])": "atomics take float32",
+    "self.atomic_max(g, x, offsets=[0, 0])": "float32, float64, not float16",
 }
 LAUNCH_AND_BARRIERS = {
     "self.attrs.warps = 8": "set `attrs.warps` once",

@@ -35,7 +35,12 @@ Rule = Callable[[RegisterLayout], RegisterLayout | None]
 def _links(op: TileOp) -> Iterator[tuple[Tile, Tile, Rule]]:
     """Triples (known, unknown, how the first's layout gives the second's)."""
     match op:
-        case tiles.Compute(target) | tiles.LoadTile(target) | tiles.StoreTile(source=target):
+        case (
+            tiles.Compute(target)
+            | tiles.LoadTile(target)
+            | tiles.StoreTile(source=target)
+            | tiles.AtomicTile(values=(*_, target))
+        ):
             for tile in op.tiles():
                 yield target, tile, partial(RegisterLayout.collapse, shape=tile.shape)
                 if tile.shape == target.shape:
@@ -75,6 +80,13 @@ def _owners(operations: list[TileOp]) -> tuple[dict[Tile, Group], set[Tile]]:
                     )
                 private.add(tile)
     return owners, private
+
+
+def _move(op: TileOp) -> tuple[Tile, Window] | None:
+    match op:
+        case tiles.LoadTile(tile, window) | tiles.StoreTile(window, tile) | tiles.AtomicTile(_, window, (*_, tile)):
+            return tile, window
+    return None
 
 
 def _default(kernel: Kernel, tile: Tile, group: Group, window: Window | None) -> RegisterLayout:
@@ -126,11 +138,8 @@ def infer_layouts(kernel: Kernel) -> None:
             layout, _ = plan_copy(op, kernel.target)
             settle([(tile, layout.collapse(tile.shape)) for tile in indices if tile.layout is None])
 
-    windows: list[tuple[Tile, Window | None]] = [
-        (op.target if isinstance(op, tiles.LoadTile) else op.source, op.window)
-        for op in operations
-        if isinstance(op, tiles.LoadTile | tiles.StoreTile) and set(op.window.axes) != {NO_AXIS}
-    ]
+    moves = [move for op in operations if (move := _move(op))]
+    windows: list[tuple[Tile, Window | None]] = [move for move in moves if set(move[1].axes) != {NO_AXIS}]
 
     def urgency(candidate: tuple[Tile, Window | None]) -> tuple[int, int, int]:
         tile, window = candidate

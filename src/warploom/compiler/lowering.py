@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from warploom.compiler import bulk, registers, scans, tensor_memory, transfers
+from warploom.compiler import atomics, bulk, registers, scans, tensor_memory, transfers
 from warploom.compiler.context import Lowering
 from warploom.compiler.products import WarpgroupPlan, plan_product
 from warploom.errors import CompileError
@@ -39,11 +39,11 @@ def _load(b: Lowering, op: tiles.LoadTile) -> None:
     transfers.convert(b, transfers.load(b, op.window, target.layout, target), target.layout, target)
 
 
-def _store(b: Lowering, op: tiles.StoreTile) -> None:
+def _store(b: Lowering, op: tiles.StoreTile | tiles.AtomicTile) -> None:
     if _spot(op.window) in b.read_by_copies:  # an update in place must not overtake the copies' reads
         b.sync()
-    if op.add:
-        transfers.add(b, op.window, b.held(op.source))
+    if isinstance(op, tiles.AtomicTile):
+        atomics.atomic(b, op)
     else:
         transfers.store(b, op.window, b.held(op.source), op.barrier)
 
@@ -67,6 +67,7 @@ LOWERINGS: dict[type, Callable[[Lowering, Any], None]] = {
     tiles.PrintTile: registers.print_tile,
     tiles.LoadTile: _load,
     tiles.StoreTile: _store,
+    tiles.AtomicTile: _store,
     tiles.CopyTile: transfers.copy,
     tiles.BulkCopy: bulk.bulk_copy,
     tiles.Gemm: lambda b, op: plan_product(op, b.target).lower(b),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from warploom.compiler.accumulators import move_accumulators
+from warploom.compiler.atomics import drop_unread_results
 from warploom.compiler.budgets import settle_register_budgets
 from warploom.compiler.contraction import contract_products
 from warploom.compiler.inference import infer_layouts
@@ -18,6 +19,7 @@ from warploom.ir.kernel import Kernel
 PASSES = (
     verify_scopes,
     settle_register_budgets,
+    drop_unread_results,
     remove_dead_tiles,
     move_accumulators,  # before fusion, while each read of an accumulator is an operation of its own
     contract_products,  # before fusion too, whose reach must not decide how a result is rounded

@@ -20,7 +20,7 @@ from warploom.ir.tiles import CopyTile, Tile, tiles_in
 from warploom.isa.buffer import REACH, BufferLoad
 from warploom.isa.cp_async import CopyAsync
 from warploom.isa.machine import Address
-from warploom.isa.memory import AtomicAdd, Load, LoadMatrix, Store, StoreAsync, StoreMatrix
+from warploom.isa.memory import Load, LoadMatrix, Store, StoreAsync, StoreMatrix
 from warploom.layout.register import RegisterLayout, coalesced, replicated
 from warploom.targets import Target
 
@@ -198,12 +198,6 @@ def store(b: Lowering, window: Window, held: Held, barrier: BarrierRef | None = 
     if length > 1 and splits_vectors(window):
         address, inside = places.stragglers(length)
         b.emit(Store(vector(held, index(count * length), 1), address, first & inside, count=count * length))
-
-
-def add(b: Lowering, window: Window, held: Held) -> None:
-    i = index(held.registers.size)
-    address, inside = Places(b, window, held.layout).vectors(1)
-    b.emit(AtomicAdd(held.registers[i], address, first_copy(b, held.layout) & inside, count=held.registers.size))
 
 
 def plan_copy(op: CopyTile, target: Target) -> tuple[RegisterLayout, int | None]:

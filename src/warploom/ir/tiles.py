@@ -128,8 +128,18 @@ class LoadTile(Producer):
 class StoreTile(TileOp):
     window: Window
     source: Tile
-    add: bool = False  # atomically
     barrier: BarrierRef | None = None  # counts the bytes of an asynchronous store to another block
+
+
+@dataclass(eq=False)
+class AtomicTile(TileOp):
+    """Combines each element of the window with `values`, atomically, and gives what was there to `old`."""
+
+    kind: str  # "add", "min", "max", "exch" or "cas"
+    window: Window
+    values: tuple[Tile, ...]  # for "cas", the expected ones first
+    old: Tile | None
+    order: str
 
 
 @dataclass(eq=False)

@@ -162,7 +162,17 @@ class Machine(Protocol):
     def store(
         self, memory: Any, offsets: np.ndarray, data: np.ndarray, mask: Any = True, by: Stamp | None = None
     ) -> None: ...
-    def add(self, memory: Any, offsets: np.ndarray, values: np.ndarray, mask: Any) -> None: ...
+    def update(
+        self,
+        memory: Any,
+        offsets: np.ndarray,
+        operands: list[np.ndarray],
+        mask: Any,
+        combine: Callable[..., np.ndarray],
+        acquire: bool,
+        release: bool,
+    ) -> Generator[Blocked, None, np.ndarray]:
+        """Atomically replaces data by `combine(data, *operands)`, and returns what was there."""
 
     def batches(self, kind: str, warps: int = 1) -> Batches: ...
     def init_barrier(self, barrier: BarrierRef, arrivals: int) -> None: ...

@@ -1,4 +1,4 @@
-"""Loads, stores and atomics by a thread, and the warp's 8x8 matrix loads and stores."""
+"""Loads and stores by a thread, and the warp's 8x8 matrix loads and stores."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from warploom.dtypes import float32, int32, int64, uint32
+from warploom.dtypes import uint32
 from warploom.ir.core import Run
 from warploom.ir.expr import TRUE, Element, Expr, as_expr, cast
 from warploom.ir.memory import BarrierRef
@@ -133,27 +133,6 @@ class StoreAsync(Instruction):
             warp.memory(self.address), offsets, warp.get(self.source, self.count), mask, barrier.stamp(engine=False)
         )
         barrier.deliver(warp, int(mask.sum()) * width_of(self.source))
-
-
-ATOMIC_TYPES = {float32: "f32", int32: "s32", uint32: "u32", int64: "u64"}
-
-
-@dataclass(eq=False)
-class AtomicAdd(Instruction):
-    value: Expr
-    address: Address
-    mask: Expr
-
-    def text(self, c: Writer) -> str:
-        if c.target.vendor == "amd":
-            add = "template <class T> DEVICE void $name(char* to, T value) { __atomic_fetch_add((T*)to, value, 0); }"
-            return f"if ({c(self.mask)}) {c.define('atomic_add', add)}({c(self.address)}, {c(self.value)})"
-        add = f"@p red.global.add.{ATOMIC_TYPES[self.value.dtype]} [$target], $value;"
-        return c.ptx("atomic_add", add, when=self.mask, target=self.address, value=self.value)
-
-    def run(self, warp: Machine) -> None:
-        offsets, values = (warp.spread(operand, self.count) for operand in (self.address.offset, self.value))
-        warp.add(warp.memory(self.address), offsets, values, warp.value(self.mask))
 
 
 @dataclass(eq=False)

@@ -15,9 +15,9 @@ from warploom.ir.expr import Expr, apply, as_expr, cast
 from warploom.ir.kernel import Scratch
 from warploom.ir.memory import GlobalMemory, Window
 from warploom.isa import cp_async
-from warploom.isa.memory import ATOMIC_TYPES
 from warploom.lang import hardware
 from warploom.lang.arithmetic import TileArithmetic, deliver
+from warploom.lang.atomics import Atomics
 from warploom.lang.context import builder, constant_int, constant_shape, data_type, emit, expect, listed, one_of
 from warploom.lang.places import Mask, Offsets, box, elements, must_broadcast
 from warploom.lang.values import Int, Operand, RegisterTensor, Scalar, coerce, index_expr
@@ -62,7 +62,7 @@ def _filled(window: Window, fill: Operand | None) -> RegisterTensor:
     return result
 
 
-class Memory(TileArithmetic):
+class Memory(TileArithmetic, Atomics):
     @property
     def shared_bytes_left(self) -> int:
         """What the target's shared memory has beyond the tiles and barriers now allocated, each rounded up to 1 KiB."""
@@ -214,15 +214,6 @@ class Memory(TileArithmetic):
         """Writes `dst[indices] = src`. The indices broadcast to `src`, and must not name an element twice."""
         same_type(expect(src, RegisterTensor, "src"), expect(dst, GlobalTensor, "dst"))
         emit(tiles.StoreTile, elements(dst, indices, mask, src.shape), src.expr)
-
-    def atomic_add(
-        self, dst: GlobalTensor, src: RegisterTensor, *, offsets: Offsets, dims: Sequence[int] | None = None
-    ) -> None:
-        """Adds a tile to global memory, each element atomically."""
-        same_type(expect(src, RegisterTensor, "src"), expect(dst, GlobalTensor, "dst"))
-        if src.dtype not in ATOMIC_TYPES:
-            raise CompileError(f"atomics take {', '.join(map(str, ATOMIC_TYPES))}, not {src.dtype}")
-        emit(tiles.StoreTile, dst.window(offsets, src.shape, dims), src.expr, add=True)
 
     def load_shared(
         self, src: SharedTensor, *, layout: RegisterLayout | None = None, out: RegisterTensor | None = None

@@ -18,7 +18,7 @@ from warploom.sim.order import Clock, Event
 
 PAGE = 512
 NO_LANE = -1
-VERBS = {"read": "read", "write": "written", "atomic": "added to"}
+VERBS = {"read": "read", "write": "written", "atomic": "updated atomically"}
 
 
 @dataclass(eq=False)
@@ -157,3 +157,16 @@ class Memory:
         width = data.shape[-1]
         pieces, skip = self.pieces(array, width)
         pieces[(offsets - skip) // width] = np.ascontiguousarray(data).view(pieces.dtype).ravel()
+
+
+def in_turn(
+    start: np.ndarray, which: np.ndarray, operands: list[np.ndarray], combine: Callable[..., np.ndarray]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Combines row `k` of the operands into row `which[k]` of `start`. Returns the outcome, and what each found."""
+    values, found, waiting = start.copy(), np.empty_like(operands[0]), np.arange(len(which))
+    while len(waiting):
+        rows, first = np.unique(which[waiting], return_index=True)
+        turn, waiting = waiting[first], np.delete(waiting, first)
+        found[turn] = values[rows]
+        values[rows] = combine(values[rows], *(operand[turn] for operand in operands))
+    return values, found

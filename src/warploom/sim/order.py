@@ -217,7 +217,10 @@ def missing_order(event: Event, later: Actor) -> str:
         return "a `self.sync()` of a group that holds both, or an mbarrier that one arrives at and the other waits on"
     if earlier.block.exports is later.block.exports:
         return "a `cluster.sync()` that is not relaxed, or an mbarrier that one arrives at and the other waits on"
-    return "`atomic_add`, or a semaphore that is released after a `self.sync()`, since blocks run in any order"
+    return (
+        "`atomic_add` in place of both, a semaphore that is released after a `self.sync()`, or atomics on one element "
+        'whose `order` is "release" and then "acquire", since blocks run in any order'
+    )
 
 
 def race(place: str, first: str, earlier: Event, second: str, later: Event, missing: str = "") -> RaceError:

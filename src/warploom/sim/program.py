@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from warploom.ir.core import Run, Statement, walk
+from warploom.ir.core import Loop, Run, Statement, walk
 from warploom.ir.expr import Element, Expr, Registers
 from warploom.ir.kernel import Kernel
+from warploom.isa.atomics import Atomic
 from warploom.isa.machine import Instruction
-from warploom.isa.memory import AtomicAdd, Store
+from warploom.isa.memory import Store
 from warploom.isa.sync import Release
 from warploom.isa.tma import TmaStore
 from warploom.sim.memory import Access, Atlas
@@ -28,8 +29,10 @@ class Program:
         self._slots: dict[tuple[int, int], tuple[Run | Element, np.dtype, np.ndarray]] = {}
 
         statements = list(walk(kernel.body))
-        self.outputs = {s.address.pointer for s in statements if isinstance(s, Store | AtomicAdd | Release)}
+        self.outputs = {s.address.pointer for s in statements if isinstance(s, Store | Atomic | Release)}
         self.outputs |= {s.map.pointer for s in statements if isinstance(s, TmaStore)}
+        looped = (s for loop in statements if isinstance(loop, Loop) for s in walk(loop.body))
+        self.polls = {s for s in looped if isinstance(s, Atomic) and s.old is not None}
 
     def closure(self, value: Expr) -> Closure:
         if id(value) not in self._closures:

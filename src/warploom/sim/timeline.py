@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from warploom.compiler.roles import distinct_names, warp_roles
 from warploom.errors import Span
 from warploom.ir.memory import SharedMemory
-from warploom.isa import buffer, cp_async, mbarrier, memory, mma, sync, tcgen05, tma, wgmma
+from warploom.isa import atomics, buffer, cp_async, mbarrier, memory, mma, sync, tcgen05, tma, wgmma
 from warploom.isa.machine import Instruction
 from warploom.sim.deadlock import number_warps
 from warploom.sim.order import Actor
@@ -32,7 +32,7 @@ def kind_of(instruction: Instruction) -> str | None:
             return "shared"
         case tma.TmaLoad() | cp_async.CopyAsync() | memory.Load() | buffer.BufferLoad():
             return "load"
-        case tma.TmaStore() | memory.Store() | memory.AtomicAdd():
+        case tma.TmaStore() | memory.Store() | atomics.Atomic():
             return "store"
         case mma.Mma() | wgmma.Wgmma() | tcgen05.Mma():
             return "product"

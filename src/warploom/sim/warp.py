@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -18,11 +18,12 @@ from warploom.ir.memory import BarrierRef
 from warploom.isa.machine import Address, Blocked, Instruction, Stamp
 from warploom.isa.sync import registers_at_entry
 from warploom.sim.barriers import Batches, MBarrier, Queue, Rendezvous
-from warploom.sim.memory import NO_LANE, VERBS, Access, Footprint, Memory
-from warploom.sim.order import Actor, Event, Lanes, Passed, Relayed, race, relaxed
+from warploom.sim.memory import NO_LANE, VERBS, Access, Footprint, Memory, in_turn
+from warploom.sim.order import Actor, Clock, Event, Lanes, Passed, Relayed, join, race, relaxed
 from warploom.sim.state import Block
 
 PREVIOUS_KERNEL = Relayed()
+PATIENCE = 32  # laps in vain, after which a `while` loop is taken to be waiting
 FENCES = {"shared": "`fence.proxy_async()`", "global": '`fence.proxy_async(space="global")`'}
 Observer = Callable[["Warp", Instruction], None]  # called after each instruction
 
@@ -42,6 +43,7 @@ class Warp(Actor):
         self.unfenced: dict[Registers, Statement] = {}
         self.queues: dict[str, Batches] = {}
         self.owes_cluster_wait = False
+        self.idle_polls: Counter[tuple[Statement, bytes]] = Counter()  # by what they found, and where
         self.register_budget = registers_at_entry(self.grid.kernel)
         self.choices: Counter[Any] = Counter()  # how many it has made in each of its block's `courses`
         self.junk_results = 0
@@ -109,7 +111,11 @@ class Warp(Actor):
             lambda: word[0] == value,
             lambda: f"for the semaphore {memory.describe(offset)} to be {value}, and it is {word[0]}",
         )
-        self.learn(self.grid.semaphores.get(memory.origin + offset, {}))
+        self._acquire([self.grid.semaphores.get(memory.origin + offset, {})])
+
+    def _acquire(self, carried: Iterable[Clock]) -> None:
+        for clock in carried:
+            self.learn(clock)
         for known in self.block.exports.seen_by(self.clock):  # barriers and peers are judged by the clock alone
             self.learn(known)
 
@@ -311,10 +317,44 @@ class Warp(Actor):
         taking, chosen, _ = self._access(memory, offsets, data.shape[-1], mask, "write", by)
         self.grid.write(self.event(), memory, chosen, data[taking])
 
-    def add(self, memory: Memory, offsets: np.ndarray, values: np.ndarray, mask: Any) -> None:
-        taking, chosen, footprint = self._access(memory, offsets, values.itemsize, mask, "atomic", None)
-        self._note_junk(memory, chosen, values.itemsize, footprint)
+    def update(
+        self,
+        memory: Memory,
+        offsets: np.ndarray,
+        operands: list[np.ndarray],
+        mask: Any,
+        combine: Callable[..., np.ndarray],
+        acquire: bool,
+        release: bool,
+    ) -> Generator[Blocked, None, np.ndarray]:
+        old, width = np.zeros_like(operands[0]), operands[0].shape[-1]
+        taking, chosen, footprint = self._access(memory, offsets, width, mask, "atomic", None)
+        if not len(chosen):
+            return old
+        self._note_junk(memory, chosen, width, footprint)
         places, which = np.unique(chosen, return_inverse=True)
-        sums = memory.gather(memory.data, places, values.itemsize).view(values.dtype)
-        np.add.at(sums[:, 0], which, values[taking])
-        self.grid.write(self.event(), memory, places, sums.view(np.uint8))
+        before = memory.gather(memory.data, places, width)
+        after, old[taking] = in_turn(before, which, [operand[taking] for operand in operands], combine)
+        self._order_by(memory.origin + places, acquire, release)
+        if self.statement in self.program.polls and np.array_equal(before, after):
+            yield from self._poll(memory.describe(int(places[0])), places.tobytes() + before.tobytes())
+        else:
+            self.idle_polls.clear()
+            self.grid.write(self.event(), memory, places, after)
+        return old
+
+    def _order_by(self, addresses: np.ndarray, acquire: bool, release: bool) -> None:
+        """Unlike a store, an atomic keeps what was released to its place before."""
+        released = self.grid.semaphores
+        if acquire:
+            self._acquire(released.get(address, {}) for address in addresses.tolist())
+        if release:
+            self.learn(carried := self.block.exports.release(self.publish()))
+            released.update({address: join(dict(released.get(address, {})), carried) for address in addresses.tolist()})
+
+    def _poll(self, place: str, found: bytes) -> Iterator[Blocked]:
+        """A `while` loop whose atomic keeps finding the same, and leaves it so, is waiting: it must let others run."""
+        self.idle_polls[self.statement, found] += 1
+        if self.idle_polls[self.statement, found] > PATIENCE:
+            seen = len(self.grid.writes)
+            yield Blocked(lambda: len(self.grid.writes) > seen, lambda: f"in a loop for {place} to change")
