@@ -30,7 +30,7 @@ def run(suites: Sequence[str], rows: Collection[int], peers: bool, path: Path) -
     results = select(suites, rows)
     if not torch.cuda.is_available():
         raise ArgumentError("the benchmark needs a GPU, and torch sees none; `warploom gemm` runs on the simulator")
-    report = Report(_setting())
+    report = Report(setting())
     report.save(path)
     with _compiling_peers(results if peers else []):
         _compile_ours(results)
@@ -70,13 +70,13 @@ def measure(problem: Problem, contenders: Mapping[str, Contender], result: Resul
         try:
             call = contender(problem)
             error = problem.verify(call())
-            sound[name], result.errors[name] = _rotating(call, sets), error
+            sound[name], result.errors[name] = rotating(call, sets), error
         except Exception as failure:
             result.failures[name] = f"{type(failure).__name__}: {failure}"
     result.microseconds = timing.compare(sound, sets)
 
 
-def _rotating(call: Callable[[], object], sets: int) -> Callable[[int], object]:
+def rotating(call: Callable[[], object], sets: int) -> Callable[[int], object]:
     copies = [copy.deepcopy(call) for _ in range(sets)]
     return lambda index: copies[index]()
 
@@ -120,7 +120,7 @@ def _call_once(result: Result, contenders: Mapping[str, Contender]) -> None:
             contender(problem)()
 
 
-def _setting() -> dict[str, str]:
+def setting() -> dict[str, str]:
     setting = {"gpu": torch.cuda.get_device_name(), "runtime": torch.version.hip or f"CUDA {torch.version.cuda}"}
     for package in _PACKAGES:
         with contextlib.suppress(metadata.PackageNotFoundError):

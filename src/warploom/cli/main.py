@@ -11,8 +11,9 @@ import typer
 from rich.console import Console
 from typer.core import TyperGroup
 
-from warploom.cli import bench, check, explain, export, gemm, generate, profile, results
+from warploom.cli import bench, check, explain, export, gemm, generate, profile, results, selftest
 from warploom.cli.scripts import UserScript
+from warploom.cli.selftest.cases import PRODUCTS
 from warploom.cli.shapes import SHAPES
 from warploom.errors import ArgumentError, Error
 from warploom.runtime import cache
@@ -103,6 +104,17 @@ def generate_command(
 ) -> None:
     """Stream a model's answer to a prompt, and print its tokens a second."""
     generate.run(model, prompt, kind, max_new_tokens, raw, simulate)
+
+
+@app.command("selftest")
+def selftest_command(
+    products: Annotated[
+        list[str] | None, typer.Argument(metavar="PRODUCT", help=f"Any of {', '.join(PRODUCTS)}; by default all.")
+    ] = None,
+    json: Annotated[Path | None, typer.Option(help="Save the report here, not in warploom-selftest-TIME.json.")] = None,
+) -> None:
+    """Check every product and format against torch on this GPU, time them, and write one report."""
+    selftest.run(products or (), json or Path(time.strftime("warploom-selftest-%Y%m%d-%H%M%S.json")), typer.echo)
 
 
 File = Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="A script that calls kernels when it is run.")]

@@ -21,6 +21,15 @@ class WrongResult(Error):
     """A product differs from the reference by more than rounding explains."""
 
 
+def verify(out: Tensor, expected: Tensor, tolerance: float) -> float:
+    """The relative error of a result that is right. One wrong element in millions is caught too."""
+    difference, typical = out.float() - expected, _root_mean_square(expected)
+    error, worst = _root_mean_square(difference) / typical, difference.abs().max().item() / typical
+    if not (error <= tolerance and worst <= 20 * tolerance):
+        raise WrongResult(f"wrong result: the relative error is {error:.1e}, and {worst:.1e} in the worst element")
+    return error
+
+
 class Problem:
     """`x @ w.mT`. The tensors `x` and `w` have 16 bits; a quantised problem has their quantised forms as well."""
 
@@ -55,12 +64,7 @@ class Problem:
         return x @ w.mT
 
     def verify(self, out: Tensor) -> float:
-        """The relative error of a result that is right. One wrong element in millions is caught too."""
-        difference, typical = out.float() - self.expected, _root_mean_square(self.expected)
-        error, worst = _root_mean_square(difference) / typical, difference.abs().max().item() / typical
-        if not (error <= self.tolerance and worst <= 20 * self.tolerance):
-            raise WrongResult(f"wrong result: the relative error is {error:.1e}, and {worst:.1e} in the worst element")
-        return error
+        return verify(out, self.expected, self.tolerance)
 
 
 class Batched(Problem):
