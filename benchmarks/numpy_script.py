@@ -79,6 +79,21 @@ def reached(view, indices, mask, shape=()):
     return inside, tuple(at[inside] for at in indices)
 
 
+def atomic(update):
+    def one_at_a_time(self, view, *values, offsets, rows, mask, order=None):
+        shape = values[-1].shape
+        inside, places = reached(view, box(offsets, shape, rows), mask)
+        old, operands = np.zeros(shape, view.dtype), [np.broadcast_to(value, shape)[inside] for value in values]
+        found = []
+        for place, *given in zip(zip(*places), *operands):
+            found.append(view[place])
+            view[place] = update(view[place], *given)
+        old[inside] = found
+        return tile(old)
+
+    return one_at_a_time
+
+
 def real(function):
     return staticmethod(lambda x, *more: tile(np.vectorize(function)(x.astype(np.float64), *more).astype(x.dtype)))
 
@@ -106,6 +121,9 @@ class NumpyScript(Functions):
     num_threads, target = 1, SimpleNamespace(has=lambda feature: False)
     maximum, minimum, sqrt, round, floor = map(staticmethod, (np.fmax, np.fmin, np.sqrt, np.rint, np.floor))
     sum, max, min, any, all = map(reduction, (np.add, np.fmax, np.fmin, np.logical_or, np.logical_and))
+    atomic_add, atomic_min, atomic_max = map(atomic, (np.add, np.minimum, np.maximum))
+    atomic_exchange = atomic(lambda old, new: new)
+    atomic_cas = atomic(lambda old, expected, new: new if old.tobytes() == expected.tobytes() else old)
 
     def __init__(self, block: int):
         self.attrs, self.blockIdx = SimpleNamespace(), SimpleNamespace(x=block)

@@ -79,7 +79,7 @@ class Program(Source):
         steps = [self.arithmetic] * 4 + [self.convert, self.select, self.reduce, self.reduce, self.slice, self.insert]
         steps += [self.reshape, self.permute, self.view, self.pin, self.through_shared, self.fresh, self.product]
         steps += [self.shared_product, self.gather, self.scalar] + [self.loop, self.branch] * (self.depth < 2)
-        steps += [self.function, self.fused, self.scan, self.order, self.order, self.irregular_load]
+        steps += [self.function, self.fused, self.scan, self.order, self.order, self.irregular_load, self.atomic]
         steps += [self.one_warp, self.copy_engine] * (self.depth == 0)
         for _ in range(count):
             self.rng.choice(steps)(self.rng.choice(self.tiles[-3:]))
@@ -110,6 +110,20 @@ class Program(Source):
         view, offsets = self.memory(x.shape, dtype)
         options = f"{self.choice_of_rows(x.shape)}, fill={self.operand(x.shape, dtype)}"
         self.define(f"self.load_global({view}, offsets={offsets}, shape={list(x.shape)}, {options})", dtype, x.shape)
+
+    def atomic(self, x: Tile) -> None:
+        name = self.rng.choice(["add", "add", "min", "max", "exchange", "cas"])
+        dtype = self.rng.choice(
+            [dtype for dtype in FLOATS + INTEGERS if dtype.bits >= 32 or (dtype.is_float and name == "add")]
+        )
+        view, offsets = self.memory(x.shape, dtype, per_block=True)
+        values = [self.operand(x.shape, dtype)] * (name == "cas") + [self.small(self.converted(x, dtype), dtype)]
+        call = f"self.atomic_{name}({view}, {', '.join(values)}, offsets={offsets}"
+        if name in ("add", "min", "max") and not dtype.is_float and self.rng.random() < 0.5:
+            self.line(f"{call}, {self.choice_of_rows(x.shape)})")  # these commute, so rows may collide
+            return
+        rows, order = self.rng.choice(["None", self.distinct(x.shape[0])]), self.rng.choice(["relaxed", "acq_rel"])
+        self.define(f"{call}, rows={rows}, mask={self.mask(x.shape)}, order={order!r})", dtype, x.shape)
 
     def fresh(self, x: Tile) -> None:
         shape, dtype = self.rng.choice([x.shape, self.shape()]), self.dtype()

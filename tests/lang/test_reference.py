@@ -3,6 +3,7 @@
 import inspect
 import re
 import runpy
+from operator import attrgetter
 from pathlib import Path
 
 import warploom as wl
@@ -33,6 +34,12 @@ def test_every_builtin_is_documented():
     text = "".join((DOCS / f"{page}.md").read_text() for page in pages)
     mentioned = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", text))))
     assert {name for owner in OWNERS for name in dir(owner) if not name.startswith("_")} - mentioned == set()
+
+
+def test_the_porting_guide_names_only_calls_that_exist():
+    right_column = " ".join(re.findall(r"^\|.*\|(.*)\|$", (DOCS / "porting.md").read_text(), re.MULTILINE))
+    names = set(re.findall(r"self\.((?:approx\.|tma\.)?\w+)", right_column))
+    assert len(names) > 30 and all(attrgetter(name)(wl.Class) is not None for name in names)
 
 
 def test_the_first_example_runs(tmp_path):
