@@ -4,6 +4,7 @@ While the model is still on the meta device, each quantised layer gives way to a
 places on a device. `finish` then reads and packs the layers one at a time, so that none is ever in memory twice.
 """
 
+import ctypes
 import re
 import tempfile
 from typing import Any
@@ -122,6 +123,7 @@ def finish(model: Any, config: Config, offload_folder: str | None) -> Any:
         to_disk = any(f"{name}.".startswith(prefix.lstrip(".")) for prefix in on_disk)
         with naming(stand_in.stored.files):
             model.set_submodule(name, stand_in.load((offload_folder or tempfile.gettempdir()) if to_disk else None))
+        ctypes.CDLL(None).malloc_trim(0)  # or the holes that packing leaves in the heap add half again
     mark_quantized(model, names)
     model._keys_to_ignore_on_load_unexpected = set(model.hf_quantizer.unused)
     model._keys_to_ignore_on_load_missing = set(model.hf_quantizer.optional)
