@@ -66,6 +66,8 @@ def _check(model: Any) -> None:
         type(layer) in (StaticLayer, StaticSlidingWindowLayer) for layer in StaticCache(model.config, 1).layers
     ):
         raise ArgumentError(f"{name} keeps more than keys and values between steps, which a CUDA graph cannot follow")
+    if not model._can_compile_fullgraph:  # some of these would attend to the empty part of a static cache
+        raise ArgumentError(f"transformers does not vouch for {name} as one graph over a static cache")
 
 
 class _Decoder:
