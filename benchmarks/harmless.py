@@ -1,45 +1,155 @@
-"""Why each mutant that the checker lets through is harmless. A mutant is matched by its description."""
+"""The evidence on which the mutation test excuses a mutant that is not reported.
+
+A building block, or a rule of the compiler, synchronises for all who may use it, so some of that is needless in any
+one kernel. Each witness is a kernel built to need one such line. A mutant is harmless only if the same change, to the
+same line by way of the same calls, is reported in a witness.
+"""
 
 from __future__ import annotations
 
-import re
+import runpy
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
-WAIT = r"\S+ `[^`]*(wait\(|\.read\(\))"
-LOOP_EDGE = r"loop\.py\S+ `self\.(sync|fence\.proxy_async)\(\)[^`]*` from loop\.py\S+ `yield from _Loop"
+import torch
+from workloads import EXAMPLES
 
-# (kernel, change, lines from the innermost out), each a regular expression, and the reason.
-REASONS = {
-    ("", "no warp sync", WAIT): "the compiler's warp sync after a wait orders no memory: each lane has waited itself",
-    ("", "no warp sync", r"ring\.py\S+ `self\.sync\(\)"): (
-        "a ring's release syncs the warp for lanes that read the stage; here an awaited product is the last reader"
-    ),
-    ("", "no (proxy fence|sync|warp sync)", LOOP_EDGE): (
-        "the pipelined loop guards memory that other tiles hold before or after it; here none do, or a barrier is near"
-    ),
-    ("", "no barrier wait", r"ring\.py.*`fill\(step\)` from loop\.py\S+ `yield from self\._by_copy_engine"): (
-        "the pipelined loop's first waits and last release serve an enclosing loop; here is none"
-    ),
-    ("", "no arrival", r"ring\.py\S+ `[^`]*` from loop\.py\S+ `ring\.release\(previous\)`"): (
-        "the pipelined loop's first waits and last release serve an enclosing loop; here is none"
-    ),
-    ("", "(no )?wgmma wait", r"loop\.py.*fp8_(portable|flatmm)\.py"): (
-        "the pipelined loop waits for products in flight; here the body has waited already"
-    ),
-    ("", "no proxy fence", r"\S+ `(?!self\.fence)"): (
-        "the compiler fences before every barrier of a kernel whose products read what threads wrote; "
-        "here no product needs a write that only this fence covers"
-    ),
-    ("", "no sync", WAIT): (
-        "the compiler syncs after each wait for tensor memory and each read of it; here another barrier is in the gap"
-    ),
-    ("", "no sync", "entry"): "another barrier of the whole block comes before any use of the new mbarriers",
-    ("", "no fence of new barriers", "entry"): "neither the copy engine nor a peer signals this kernel's barriers",
-    ("step4_tma.py", "no sync", r"\S+ `self\.sync\(\)"): "one warp's wait for a wgmma speaks for its whole warpgroup",
-}
+import warploom as wl
+from warploom import float16, float32
+from warploom.lang.control import Attributes
+from warploom.pipeline import Load, Ring, pipelined
+
+SIDE, STEPS = 64, 5
 
 
-def reason_for(description: str) -> str | None:
-    for (kernel, change, lines), reason in REASONS.items():
-        if re.match(rf"\S*({kernel}): ({change})[^:]* at ({lines})", description):
-            return reason
-    return None
+class Witness(NamedTuple):
+    """It speaks for the statements that the compiler adds for the reason `added`, or else for the author's statements
+    whose lines, from the innermost out, start with `lines`."""
+
+    need: str
+    kernel: Callable[[], wl.Script]
+    lines: tuple[str, ...] = ()
+    added: str = ""
+    target: str = "sm_90a"
+
+    def run(self) -> None:
+        x, w = torch.ones(SIDE, SIDE * STEPS).half(), torch.ones(SIDE, SIDE * STEPS).half()
+        self.kernel()(x, w, torch.zeros(SIDE, SIDE))
+
+
+class Built(wl.Script):
+    warps = 4
+
+    def __call__(self, x: wl.GlobalTensor, w: wl.GlobalTensor, out: wl.GlobalTensor) -> None:
+        self.attrs.blocks, self.attrs.warps = 1, self.warps
+        self.x, self.w = x, w
+        self.store_global(out, self.work(), offsets=[0, 0])
+
+    def zeros(self) -> wl.RegisterTensor:
+        return self.register_tensor(dtype=float32, shape=[SIDE, SIDE], init=0)
+
+
+class OneLaneGoesOn(Built):
+    warps = 1
+
+    def work(self) -> wl.RegisterTensor:
+        barrier = self.mbarrier.alloc(1)
+        for lap in range(3):
+            with self.single_thread():
+                self.mbarrier.arrive(barrier)
+            self.mbarrier.wait(barrier, lap % 2)
+        return self.zeros()
+
+
+class ThreadsReadRing(Built):
+    warps = 2
+
+    def work(self) -> wl.RegisterTensor:
+        ring = Ring(2, 2)
+        tiles, writer, reader, total = ring.tiles(float16, [SIDE, SIDE]), ring.cursor(), ring.cursor(), self.zeros()
+        for step in range(STEPS):
+            with self.single_warp(1):
+                for stage, full in ring.fill(writer):
+                    self.tma.global_to_shared(src=self.x, dst=tiles[stage], offsets=[0, step * SIDE], mbarrier=full)
+            stage = ring.take(reader)
+            total += self.load_shared(tiles[stage]).to(float32)
+            ring.release(stage)
+        return total
+
+
+class LoopAmongOthers(Built):
+    """A pipelined loop that is entered twice, and whose memory other tiles hold before and after it."""
+
+    warps = 8
+
+    def __init__(self, tma: bool = True, aligned: bool = True) -> None:
+        self.tma_allowed, self.aligned = tma, aligned
+
+    def work(self) -> wl.RegisterTensor:
+        total, shift = self.accumulator([SIDE, SIDE]), 0 if self.aligned else 1
+        views = [self.global_view(t[0, shift].item_ptr(), shape=[SIDE, SIDE * STEPS - shift]) for t in (self.x, self.w)]
+        loads = [Load(view, [SIDE, SIDE], lambda step: [0, step * SIDE]) for view in views]
+        for _ in range(2):
+            self.scribble()
+            for x, w in pipelined(STEPS, *loads, stages=2, tma=self.tma_allowed):
+                self.gemm(x, w.transpose(), total)
+            self.scribble()
+            self.sync()
+        return total.read()
+
+    def scribble(self) -> None:
+        tile = self.shared_tensor(dtype=float32, shape=[SIDE, SIDE])
+        self.store_shared(tile, self.zeros())
+        self.free_shared(tile)
+
+
+class TensorMemoryReused(Built):
+    """Warps read a sum, update it, and start on it again, with no barrier of their own."""
+
+    warps = 8
+
+    def work(self) -> wl.RegisterTensor:
+        tile, total = self.shared_tensor(dtype=float16, shape=[SIDE, SIDE]), self.accumulator([SIDE, SIDE])
+        self.store_shared(tile, self.load_global(self.x, offsets=[0, 0], shape=[SIDE, SIDE]))
+        self.sync()
+        sums = self.zeros()
+        for _ in range(6):
+            self.gemm(tile, tile.transpose(), total)
+            total.wait()
+            sums += total.read()
+        return sums
+
+
+class _TwiceTheWarps(Attributes):
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, 2 * value if name == "warps" else value)
+
+
+def _wider(example: str) -> wl.Script:
+    kernel = runpy.run_path(str(EXAMPLES / example))["Matmul"]
+    kernel.attrs = _TwiceTheWarps()
+    return kernel()
+
+
+COPYING, STAGING = partial(LoopAmongOthers, tma=False), partial(LoopAmongOthers, aligned=False)
+IN_LOOP = "yield from _Loop("
+WITNESSES = (
+    Witness("one lane drives the barrier on", OneLaneGoesOn, added="after a wait"),
+    Witness("another warp uses a new barrier at once", ThreadsReadRing, added="for new barriers"),
+    Witness("threads read a stage that TMA refills", ThreadsReadRing, added="between proxies"),
+    Witness("lanes read the stage that one of them releases", ThreadsReadRing, ("self.sync()", "ring.release(")),
+    Witness("other tiles hold the loop's memory", LoopAmongOthers, ("self.sync()", IN_LOOP)),
+    Witness("other tiles hold the loop's memory", LoopAmongOthers, ("self.fence.proxy_async()", IN_LOOP)),
+    Witness("the loop is entered again", LoopAmongOthers, ("self.mbarrier.wait(", "for stage, barrier", "fill(step)")),
+    Witness("the loop is entered again", LoopAmongOthers, ("self.mbarrier.arrive(", "ring.release(previous)")),
+    *(
+        Witness("the loop's body leaves a product in flight", kernel, ("self.gemm_wait(",))
+        for kernel in (LoopAmongOthers, COPYING, STAGING)
+    ),
+    *(
+        Witness("warps share tensor memory with no other barrier", TensorMemoryReused, added=added, target="sm_100a")
+        for added in ("after products", "after reading tensor memory", "before freeing tensor memory")
+    ),
+    Witness("the block has two warpgroups", partial(_wider, "tutorial/step4_tma.py"), ("self.sync()",)),
+)

@@ -3,7 +3,8 @@
     python benchmarks/mutants.py [--only TEXT] [--sample N]
 
 A mutant is one change at one line of one kernel, made in every launch that reaches the line. It must be reported in
-some launch, or else leave every result as it was and have its reason in `harmless.py`. Otherwise the test fails.
+some launch, or else leave every result as it was and be reported in a witness from `harmless.py`.
+Otherwise the test fails.
 """
 
 from __future__ import annotations
@@ -14,11 +15,13 @@ import re
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import harmless
 import torch
-from harmless import reason_for
+from harmless import WITNESSES, Witness
 from mutations import mutated, mutations
 from rich.console import Console
 from rich.progress import track
@@ -34,6 +37,7 @@ from warploom.runtime.built import BuiltKernel
 from warploom.runtime.call import Call
 
 FAILURES = ("missed", "unexplained")
+IN_THE_LANGUAGE = ("pipeline", "kernels", "gemm")
 SYNCHRONISES = re.compile(r"^[^`#]*\.(sync|arrive\w*|\w*wait\w*|\w*commit\w*|proxy_async|fence|\w+_semaphore|alloc)\(")
 
 
@@ -41,10 +45,11 @@ class Mutant(NamedTuple):
     kernel: str
     span: Span | None
     change: str
+    added: str = ""  # why the compiler added the statement, if it did
 
     def __str__(self) -> str:
         lines = [f"{span.place} `{span.text}`" for span in call_chain(self.span)]
-        return f"{self.kernel}: {self.change} at {' from '.join(lines) or 'entry'}"
+        return f"{self.kernel}: {self.change} {self.added}{' ' * bool(self.added)}at {' from '.join(lines) or 'entry'}"
 
 
 class Trial(NamedTuple):
@@ -74,7 +79,7 @@ def collect(workloads: Iterable[Workload]) -> tuple[dict[Mutant, list[Trial]], l
         name = workload.name if workload.name.endswith(".py") else call.name
         for statement in filter(executed.__contains__, walk(built.kernel.body)):
             for change, new in mutations(statement, executed[statement]):
-                changes[Mutant(name, statement.span, change)][statement] = new
+                changes[Mutant(name, statement.span, change, statement.added)][statement] = new
         digest, seconds = _digest(call), time.process_time() - start
         for mutant, own in changes.items():
             trials[mutant].append(Trial(before, digest, own, seconds))
@@ -89,8 +94,8 @@ def collect(workloads: Iterable[Workload]) -> tuple[dict[Mutant, list[Trial]], l
     return trials, errors
 
 
-def judge(mutant: Mutant, trials: list[Trial]) -> str:
-    """The class of the error that reports it, or "harmless", or one of `FAILURES`."""
+def outcome(trials: list[Trial]) -> str:
+    """The class of the error that reports a mutant or, if none does, "unchanged" or "missed"."""
     same = True
     for before, digest, changes, _ in sorted(trials, key=lambda trial: trial.seconds):
         call = before.cloned()
@@ -99,7 +104,38 @@ def judge(mutant: Mutant, trials: list[Trial]) -> str:
         except wl.SimulationError as error:
             return type(error).__name__
         same &= _digest(call) == digest
-    return "missed" if not same else "harmless" if reason_for(str(mutant)) else "unexplained"
+    return "unchanged" if same else "missed"
+
+
+def judge(mutant: Mutant, trials: list[Trial]) -> str:
+    """The class of the error that reports it, or "harmless", or one of `FAILURES`."""
+    verdict = outcome(trials)
+    return verdict if verdict != "unchanged" else "harmless" if witness_for(mutant) else "unexplained"
+
+
+@cache
+def evidence(witness: Witness) -> list[Mutant]:
+    """The mutants that the witness speaks for, and that are reported in it."""
+    trials, errors = collect([Workload(witness.need, witness.target, 2, witness.run)])
+    assert not errors, errors[0]
+
+    def is_meant(mutant: Mutant) -> bool:
+        texts = [span.text for span in call_chain(mutant.span)]
+        starts = len(texts) >= len(witness.lines) and all(map(str.startswith, texts, witness.lines))
+        return starts and mutant.added == witness.added
+
+    return [mutant for mutant in filter(is_meant, trials) if outcome(trials[mutant]).endswith("Error")]
+
+
+def witness_for(mutant: Mutant) -> Witness | None:
+    lines = [(span.file, span.line) for span in call_chain(mutant.span)]
+    for witness in (witness for witness in WITNESSES if witness.added == mutant.added):
+        for reported in evidence(witness):
+            borrowed = [(span.file, span.line) for span in call_chain(reported.span) if span.file != harmless.__file__]
+            same_place = bool(mutant.added) or (borrowed and lines[: len(borrowed)] == borrowed)
+            if same_place and reported.change == mutant.change:
+                return witness
+    return None
 
 
 def _digest(call: Call) -> int:
@@ -109,11 +145,11 @@ def _digest(call: Call) -> int:
 def unreached(mutants: Iterable[Mutant]) -> Iterator[Span]:
     """The lines of the library that synchronise, and that no launch ran."""
     reached = {(span.file, span.line) for mutant in mutants for span in call_chain(mutant.span)}
-    for folder in "kernels", "pipeline":
-        for path in sorted(Path(wl.__file__).with_name(folder).glob("*.py")):
-            for number, line in enumerate(path.read_text().splitlines(), 1):
-                if SYNCHRONISES.search(line) and (str(path), number) not in reached:
-                    yield Span(str(path), number)
+    package = Path(wl.__file__).parent
+    for path in sorted(path for folder in IN_THE_LANGUAGE for path in (package / folder).rglob("*.py")):
+        for number, line in enumerate(path.read_text().splitlines(), 1):
+            if SYNCHRONISES.search(line) and (str(path), number) not in reached:
+                yield Span(str(path), number)
 
 
 def main() -> None:
@@ -128,11 +164,12 @@ def main() -> None:
     mutants = random.Random(0).sample(list(trials), min(options.sample, len(trials))) if options.sample else trials
 
     counts: dict[str, Counter[str]] = defaultdict(Counter)
-    reasons: Counter[str | None] = Counter()
+    reasons: Counter[str] = Counter()
     for mutant in track(mutants, "Running the mutants", console=console, transient=True):
         verdict = judge(mutant, trials[mutant])
         counts[mutant.kernel][verdict] += 1
-        reasons[reason_for(str(mutant))] += verdict == "harmless"
+        if verdict == "harmless":
+            reasons[f"needed where {witness_for(mutant).need}"] += 1
         if not verdict.endswith("Error"):
             print(f"{verdict:12}{mutant}", flush=True)
     counts["all"] = sum(counts.values(), Counter())
@@ -141,7 +178,7 @@ def main() -> None:
     print(f"in {len({id(trial.before) for own in trials.values() for trial in own})} launches")
     for span in () if options.only else unreached(trials):
         print(f"not reached: {span.place} `{span.text}`")
-    for reason, count in (+reasons).most_common():
+    for reason, count in reasons.most_common():
         print(f"{count:5} {reason}")
     raise SystemExit(bool(errors) or any(counts["all"][verdict] for verdict in FAILURES))
 

@@ -3,8 +3,8 @@
 import random
 
 import pytest
-from harmless import reason_for
-from mutants import FAILURES, Mutant, collect, judge
+from harmless import WITNESSES
+from mutants import FAILURES, Mutant, collect, judge, evidence, witness_for
 from workloads import examples, library
 
 from warploom.errors import Span
@@ -20,6 +20,15 @@ def test_mutants_are_reported_or_harmless(workloads):
     assert {"RaceError", "DeadlockError"} <= set(verdicts.values())
 
 
-def test_a_reason_does_not_excuse_other_lines():
-    assert reason_for(str(Mutant("HopperGemm", None, "no sync")))
-    assert not reason_for(str(Mutant("HopperGemm", Span(__file__, 1), "no sync")))
+@pytest.mark.parametrize("witness", WITNESSES, ids=lambda witness: witness.need)
+def test_a_witness_needs_its_line(witness):
+    assert evidence(witness)
+
+
+def test_a_witness_speaks_only_for_its_own_change_line_and_calls():
+    witness = next(witness for witness in WITNESSES if "ring.release(previous)" in witness.lines)
+    [mutant] = evidence(witness)
+    assert witness_for(mutant._replace(kernel="Another")) is witness
+    assert not witness_for(mutant._replace(change="no barrier wait"))
+    assert not witness_for(mutant._replace(span=Span(mutant.span.file, mutant.span.line, Span(__file__, 1))))
+    assert not witness_for(Mutant("Another", Span(__file__, 1), "no sync"))

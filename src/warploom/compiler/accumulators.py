@@ -78,7 +78,7 @@ class Queue:
             with b.into([]) as body:
                 b.emit(If(self.started - self.finished < pending + 1, [Break()]))
                 b.emit(BarrierWait(oldest, parity))
-                b.emit(SyncWarp())
+                b.emit(SyncWarp(added="after a wait"))
                 b.emit(Assign(self.finished, self.finished + 1))
             b.emit(Loop(body))
             yield
@@ -217,7 +217,7 @@ class _Mover(Builder):
                     self.update(statement, self.sums[tile])
             case tiles.Compute(value=Tile() as tile) | tiles.Slice(source=tile) if tile in self.sums:
                 self.read(statement.target, self.sums[tile], self.sums[tile].part_read(statement))
-                self.sync()  # the next product must not overtake another warp's read
+                self.sync("after reading tensor memory")  # the next product must not overtake a warp
             case tiles.GemmWait(pending) if self.group.key in self.queues:
                 self.wait(pending)
             case Return():
@@ -262,15 +262,15 @@ class _Mover(Builder):
     def write(self, tile: Tile, window: TensorWindow) -> None:
         self.emit(TensorStore(window, tile, group=self.group))
         self.emit(tcgen05.WaitStore())
-        self.sync()
+        self.sync("after writing tensor memory")
 
     def wait(self, pending: int) -> None:
         with self.queues[self.group.key].leader(self, pending):
             pass
-        self.sync()
+        self.sync("after products")
 
     def free(self) -> None:
-        self.sync()
+        self.sync("before freeing tensor memory")
         for home in self.homes:
             self.emit(TensorFree(home.base, home.columns, group=self.group))
 
@@ -278,5 +278,5 @@ class _Mover(Builder):
         self.emit(tiles.NewTile(tile, group=self.group))
         return tile
 
-    def sync(self) -> None:
-        self.emit(tiles.Sync(group=self.group))
+    def sync(self, added: str) -> None:
+        self.emit(tiles.Sync(group=self.group, added=added))

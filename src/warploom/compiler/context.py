@@ -72,17 +72,17 @@ class Lowering(Builder):
     def remark(self, text: str) -> None:
         self.kernel.conversions.append(Remark(text, self.span))
 
-    def sync(self) -> None:
+    def sync(self, added: str = "") -> None:
         group, lanes = self.group, self.target.warp_size
         self.read_by_copies.clear()
         if group.size == 1:
             return
         if group.is_whole(lanes) and group.size == lanes:
-            self.emit(SyncWarp())
+            self.emit(SyncWarp(added=added))
         elif group.size == self.kernel.threads:
-            self.emit(SyncWarps(group, None))
+            self.emit(SyncWarps(group, None, added=added))
         elif len({start % lanes for start in group.starts}) == 1 and group.starts[0] % lanes + group.size <= lanes:
-            self.emit(SyncWarp((1 << group.size) - 1 << group.starts[0] % lanes))
+            self.emit(SyncWarp((1 << group.size) - 1 << group.starts[0] % lanes, added=added))
         elif not group.is_whole(lanes):
             raise CompileError(f"this needs a barrier, and there is none for {group}: use whole warps, or part of one")
         else:
@@ -94,7 +94,7 @@ class Lowering(Builder):
                 raise CompileError(
                     f"at most {NAMED_BARRIERS - 1} different groups of warps can synchronise in one kernel"
                 )
-            self.emit(SyncWarps(group, group.which + self.barrier_names[group.key]))
+            self.emit(SyncWarps(group, group.which + self.barrier_names[group.key], added=added))
 
     def scratch(self, dtype: DataType, shape: Sequence[int], swizzle: bool = True) -> Window:
         """Shared memory for the group alone, until its next call. Sync before writing it."""

@@ -12,6 +12,8 @@ from warploom.isa.sync import ClusterArrive, ClusterWait
 from warploom.isa.tcgen05 import Commit
 from warploom.isa.tma import PrefetchMap, TmaLoad
 
+REASON = "for new barriers"
+
 
 def _reaches_other_barriers(kernel: Kernel) -> bool:
     for statement in walk(kernel.body):
@@ -34,9 +36,9 @@ def add_prologue(kernel: Kernel) -> None:
                 for memory in barriers:
                     for position, arrivals in enumerate(memory.counts):
                         b.emit(BarrierInit(BarrierRef(memory, as_expr(position)), arrivals, span=memory.span))
-                b.emit(BarrierInitFence())
-            b.sync()
+                b.emit(BarrierInitFence(added=REASON))
+            b.sync(REASON)
             if _reaches_other_barriers(kernel):
-                b.emit(ClusterArrive(release=False))  # the fence above has released the barriers
-                b.emit(ClusterWait())
+                b.emit(ClusterArrive(release=False, added=REASON))  # the fence above has released the barriers
+                b.emit(ClusterWait(added=REASON))
     kernel.body[:0] = prologue if barriers or kernel.maps else []

@@ -56,7 +56,7 @@ def _fence(kernel: Kernel, before: Set[Statement] = frozenset(), after: Set[Stat
     for block in all_blocks(kernel.body):
         for position, statement in reversed(list(enumerate(block))):
             if statement in before or statement in after:
-                block.insert(position + (statement in after), FenceProxy(span=statement.span))
+                block.insert(position + (statement in after), FenceProxy(span=statement.span, added="between proxies"))
 
 
 def _places(body: Block) -> dict[Statement, int]:
@@ -101,7 +101,7 @@ class _Debts:
 
     def follow(self, block: Block, running: Warps, debtors: Warps) -> Warps:
         """Those that may owe a fence after the block, given those that do before it."""
-        for previous, statement in zip([None, *block], block, strict=False):
+        for statement in block:
             match statement:
                 case core.Scope(body, group):
                     inside = frozenset(group.warps(self.lanes))
@@ -118,7 +118,7 @@ class _Debts:
                     self.jumping |= debtors
                 case FenceProxy(space="shared"):
                     debtors = frozenset()
-                case SyncWarp() if isinstance(previous, BarrierWait):
+                case SyncWarp(added="after a wait"):
                     pass  # it belongs to the wait, and lets no other warp go on
                 case _ if debtors and isinstance(statement, Signal | TmaLoad):
                     self.due.add(statement)

@@ -54,6 +54,7 @@ class Run(Composite):
 @dataclass(eq=False)
 class Statement:
     span: Span | None = field(default=None, kw_only=True, repr=False)
+    added: str = field(default="", kw_only=True, repr=False)  # why, if it synchronises and the author did not ask
 
     @property
     def blocks(self) -> tuple[Block, ...]:

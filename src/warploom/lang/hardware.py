@@ -113,7 +113,8 @@ class MBarrier:
         b = builder()
         b.emit(mbarrier.BarrierWait(local_barrier(barrier), index_expr(phase), _orders(sem, scope, "acquire")))
         if b.group.is_whole(b.target.warp_size):
-            b.emit(sync.SyncWarp())  # else one lane could drive the barrier on before another has looked
+            # Without this, one lane could drive the barrier on before another has looked.
+            b.emit(sync.SyncWarp(added="after a wait"))
 
     def arrive(self, barrier: Barrier, count: int = 1, sem: str = "release", scope: str = "cta") -> None:
         """Every thread of the group arrives."""
