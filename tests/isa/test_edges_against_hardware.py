@@ -76,7 +76,16 @@ def test_a_tma_load_at_any_corner_of_any_view(machine, dtype):
         store(self, out, fetch(self, x, [8, 2 * piece], [top, left]))
 
     kernel, x, far = script(kernel), whole_numbers(9, 4 * piece, dtype=dtype), (1 << 31) - 256
-    corners = [(0, 0), (-7, -piece), (8, 2 * piece), (-8, 0), (0, -2 * piece), (far, 0), (0, far), (-far, -far)]
+    corners = [
+        (0, 0),
+        (-7, -piece),
+        (8, 2 * piece),
+        (-8, 0),
+        (0, -2 * piece),
+        (far + 255, 0),
+        (0, far),
+        (-far - 256,) * 2,
+    ]
     for (rows, columns), corner in itertools.product([(1, 1), (9, piece - 1), (9, 3 * piece + 1)], corners):
         found = machine.result(kernel, rows, columns, *corner, x, shape=[8, 2 * piece], dtype=dtype)
         assert torch.equal(found, box(x[:rows, :columns], corner, found.shape)), (rows, columns, corner)
@@ -129,6 +138,13 @@ def test_a_tma_store_beyond_its_view_writes_nothing(machine):
         expected = torch.zeros(40, 32, dtype=x.dtype)
         expected[16:25, :24] = box(x, [-top, -left], [9, 24])
         assert torch.equal(machine.result(kernel, top, left, x, shape=[40, 32], dtype=x.dtype), expected), (top, left)
+
+
+@pytest.mark.parametrize(("top", "left", "says"), [(-2, 0, "negative"), (0, -8, "negative"), (0, 3, "on 16 bytes")])
+def test_corners_at_which_the_copy_engine_traps_are_reported(top, left, says):
+    """An H100 stops with an illegal instruction, which no later test in the process would survive."""
+    with pytest.raises(wl.errors.MemoryAccessError, match=says):
+        Machine("sm_90a").result(stores_at, top, left, whole_numbers(8, 16), shape=[40, 32], dtype=torch.float16)
 
 
 @on_hopper

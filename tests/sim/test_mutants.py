@@ -4,7 +4,7 @@ import random
 
 import pytest
 from harmless import WITNESSES
-from mutants import FAILURES, Mutant, collect, judge, evidence, witness_for
+from mutants import FAILURES, Mutant, collect, evidence, judge, witness_for
 from workloads import examples, library
 
 from warploom.errors import Span

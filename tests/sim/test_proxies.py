@@ -34,7 +34,7 @@ def fences(kernel, *arguments):
 
 
 class RingOfSums(wl.Script):
-    """One warp fills a ring by TMA. A warpgroup reads each stage in the given way, and releases it at once."""
+    """TMA fills a ring. A warpgroup reads each stage in the given way, and releases it if it is to be refilled."""
 
     def __init__(self, reader):
         self.reader = reader
@@ -50,7 +50,7 @@ class RingOfSums(wl.Script):
                     self.tma.global_to_shared(src=source, dst=tiles[stage], offsets=[lap, 0, 0], mbarrier=full)
         with self.warp_group(0, 4):
             cursor, total = ring.cursor(), self.register_tensor(dtype=float32, shape=[64, 64], init=0)
-            for _ in range(laps):
+            for lap in range(laps):
                 stage = ring.take(cursor)
                 if self.reader == "tensor cores":
                     self.gemm(tiles[stage], tiles[stage].transpose(), total)
@@ -58,7 +58,9 @@ class RingOfSums(wl.Script):
                     total += self.load_shared(tiles[stage]).to(float32)
                 if self.reader == "threads that fence":
                     self.fence.proxy_async()
-                ring.release(stage)
+                if lap + 2 < laps:
+                    ring.release(stage)
+            self.sync()  # from here no signal leads to the producer
             self.store_global(self.global_view(y, shape=[64, 64]), total, offsets=[0, 0])
 
 

@@ -1,7 +1,7 @@
 """Adds the proxy fences that a kernel's author does not write.
 
 The copy engine and the tensor cores reach shared memory through another proxy than threads do, and no barrier orders
-the two. So a warp fences before it next lets another go on, if since its last fence it has
+the two. So a warp fences before its next signal that may reach an engine, if since its last fence it has
 
 - read bytes that TMA may refill, or
 - written bytes that an engine may use, in a kernel where a `gemm` reads what threads wrote.
@@ -11,7 +11,7 @@ Bytes that are counted in on an mbarrier arrive after their writer has gone on, 
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Sequence, Set
 
 from warploom.ir import core
 from warploom.ir.core import Block, Statement, all_blocks, walk
@@ -22,7 +22,7 @@ from warploom.isa.cp_async import CopyArrive, CopyAsync, CopyWait
 from warploom.isa.machine import Instruction
 from warploom.isa.mbarrier import BarrierArrive, BarrierWait
 from warploom.isa.memory import Load, LoadMatrix, StoreAsync
-from warploom.isa.sync import ClusterArrive, FenceProxy, Release, SyncWarp, SyncWarps
+from warploom.isa.sync import ClusterArrive, ClusterWait, FenceProxy, Release, SyncWarp, SyncWarps
 from warploom.isa.tma import TmaLoad, TmaStore
 from warploom.isa.wgmma import Wgmma
 
@@ -47,7 +47,8 @@ def add_proxy_fences(kernel: Kernel) -> None:
     if kernel.threads_feed_gemm:
         owing |= {access for access in exposed if not isinstance(access, CopyAsync | StoreAsync)}
         owing |= {s for s in statements if copies and isinstance(s, CopyWait)}
-    debts = _Debts(owing, kernel.target.warp_size)
+    ends = {s for s in statements if isinstance(s, Engine if kernel.threads_feed_gemm else TmaLoad)}
+    debts = _Debts(owing, _leading_to(ends, kernel), kernel.target.warp_size)
     debts.follow(kernel.body, frozenset(range(kernel.warps)), frozenset())
     _fence(kernel, before=debts.due)
 
@@ -91,11 +92,42 @@ def _meet(memory: SharedMemory, place: int, other: SharedMemory, other_place: in
     return overlap and (memory.root is other.root or other_place >= place)
 
 
+def _awaits(wait: Statement, signal: Statement) -> bool:
+    match signal:
+        case SyncWarp() | SyncWarps():
+            return wait is signal
+        case ClusterArrive():
+            return isinstance(wait, ClusterWait)
+        case BarrierArrive() | CopyArrive() | StoreAsync() | tcgen05.Commit():
+            return isinstance(wait, BarrierWait) and wait.barrier.memory is signal.barrier.memory
+    return True  # through global memory, it may be seen anywhere
+
+
+def _leading_to(ends: set[Statement], kernel: Kernel) -> set[Statement]:
+    """The `ends`, and the signals from which some series of waits and signals leads to one."""
+    places = _places(kernel.body)
+    runners: dict[Statement, Sequence[int]] = dict.fromkeys(places, range(kernel.warps))
+    for scope in (statement for statement in places if isinstance(statement, core.Scope)):  # the outermost first
+        runners |= dict.fromkeys(walk(scope.body), scope.group.warps(kernel.target.warp_size))
+    signals = {statement for statement in places if isinstance(statement, Signal)}
+    waits = [statement for statement in places if isinstance(statement, Signal | BarrierWait | ClusterWait | Engine)]
+    last = [-1] * kernel.warps  # each warp's last place that leads to an end
+    leading: set[Statement] = set()
+    while ends:
+        leading |= ends
+        for statement in ends:
+            for warp in runners[statement]:
+                last[warp] = max(last[warp], places[statement])
+        heeded = [wait for wait in waits if any(last[warp] >= places[wait] for warp in runners[wait])]
+        ends = {signal for signal in signals - leading if any(_awaits(wait, signal) for wait in heeded)}
+    return leading
+
+
 class _Debts:
     """Follows which warps owe a fence, and gathers the statements before which one is due."""
 
-    def __init__(self, owing: set[Statement], lanes: int) -> None:
-        self.owing, self.lanes = owing, lanes
+    def __init__(self, owing: set[Statement], leading: set[Statement], lanes: int) -> None:
+        self.owing, self.leading, self.lanes = owing, leading, lanes
         self.due: set[Statement] = set()
         self.jumping: Warps = frozenset()  # those that owe one at a `break` or `continue` of the current loop
 
@@ -120,7 +152,7 @@ class _Debts:
                     debtors = frozenset()
                 case SyncWarp(added="after a wait"):
                     pass  # it belongs to the wait, and lets no other warp go on
-                case _ if debtors and isinstance(statement, Signal | TmaLoad):
+                case _ if debtors and statement in self.leading and isinstance(statement, Signal | TmaLoad):
                     self.due.add(statement)
                     debtors = frozenset()
             if statement in self.owing:

@@ -118,6 +118,8 @@ class TmaStore(BoxCopy):
 
     def run(self, warp: Machine) -> None:
         box, tensor = warp.tensor_map(self.map)
+        if min(warp.uniform(at) for at in self.position) < 0:
+            raise warp.fault(MemoryAccessError, "a TMA store cannot start at a negative offset, as a load can")
         offsets, inside = self.elements(warp, box, PIECE)
         data = warp.load(warp.shared(), self.pieces(warp, box), 16, by=warp.batches("TMA read").stamp())
         warp.store(tensor, offsets, data, inside, warp.batches("TMA write").stamp())
