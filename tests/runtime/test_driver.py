@@ -1,5 +1,6 @@
 """The launchers against mock drivers, and against the real one where there is a GPU."""
 
+import _ctypes
 import ctypes
 import functools
 import json
@@ -17,6 +18,7 @@ import torch
 from cuda.pathfinder import find_nvidia_header_directory
 from handwritten import source
 
+import warploom as wl
 from warploom.codegen import toolchain
 from warploom.errors import ArgumentError, LaunchError, ToolchainError
 from warploom.ir.launch import Launch, TensorMap
@@ -212,12 +214,15 @@ def test_only_a_small_tensor_has_the_faulty_bit_cleared(mock):
 
 
 @pytest.mark.skipif(torch.version.hip is not None, reason="the real runtime is loaded")
-def test_the_hip_runtime_is_the_copy_already_loaded(libraries, tmp_path):
+@pytest.mark.parametrize("name", ["64.so", "64.so.7.0.1", "64-1a2b3c4d.so.6", "64.so.7.1.25445-7484b05b13"])
+def test_the_hip_runtime_is_the_copy_already_loaded(libraries, tmp_path, name):
     with pytest.raises(ToolchainError, match="ROCm build of torch"):
         hip._runtime.__wrapped__()
-    loaded = ctypes.CDLL(shutil.copy(libraries / "hip", tmp_path / "libamdhip64.so.7.0.1"))
+    loaded = ctypes.CDLL(shutil.copy(libraries / "hip", tmp_path / f"libamdhip{name}"))
     found = hip._runtime.__wrapped__()
     assert found._handle == loaded._handle and found.hipGetErrorString(1) == b"the mock refuses"
+    for library in loaded, found:
+        _ctypes.dlclose(library._handle)
 
 
 def target_of(monkeypatch, **properties):
@@ -233,6 +238,30 @@ def test_a_device_is_its_row_with_its_own_size(monkeypatch):
     assert target_of(monkeypatch, gcnArchName="gfx942:sramecc+:xnack-").name == "gfx942"
     with pytest.raises(ArgumentError, match=r"cuda:0 \(Card\) is sm_75, but the targets are sm_80"):
         target_of(monkeypatch, major=7, minor=5)
+
+
+@pytest.mark.parametrize(("major", "minor", "name"), [(8, 8, "86"), (10, 7, "89"), (12, 5, "120"), (14, 0, "120")])
+def test_an_unknown_newer_card_gets_ptx(monkeypatch, major, minor, name):
+    with pytest.warns(UserWarning, match=f"is sm_{major}{minor}, which warploom does not know"):
+        target = target_of(monkeypatch, major=major, minor=minor)
+    binary = toolchain.build(source(target, "out[THREAD] += value;"), target)
+    assert target.name == f"compute_{name}" and binary.image.endswith(b"\0") and binary.registers
+    assert f".target sm_{name}\n" in toolchain.disassemble(binary, target)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", [None, "int4", "fp8"])
+def test_products_through_ptx_on_a_real_card(monkeypatch, kind):
+    if torch.version.hip or torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs an NVIDIA card that can run Ada's PTX")
+    x, w = (torch.randint(-2, 3, [rows, 384], device="cuda").half() for rows in (37, 264))
+    weight = w if kind is None else wl.quantize(w, kind)
+    expected = x.float() @ (w if kind is None else weight.dequantize()).float().T
+    monkeypatch.setattr("warploom.runtime.arguments.device_target", lambda index: driver._through_ptx(8, 9))
+    images, load = [], cuda.pack
+    monkeypatch.setattr(cuda, "pack", lambda image, *rest: images.append(image) or load(image, *rest))
+    torch.testing.assert_close(wl.linear(x, weight).float(), expected, rtol=2e-3, atol=2e-2)
+    assert images and all(b".target sm_89" in image for image in images)
 
 
 def bind_fill(value):

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Binary:
-    image: bytes = field(repr=False)  # a cubin, or an AMD code object
+    image: bytes = field(repr=False)  # a cubin, PTX, or an AMD code object
     registers: int  # of one thread
     spill_bytes: int  # of one thread; an array left in local memory counts, being as slow as a spill
     notices: tuple[str, ...] = ()  # ptxas's remarks that it gave up speed: serialised wgmma, ignored setmaxnreg
-    listing: str = field(default="", repr=False)  # AMD assembly; a cubin is disassembled on demand
+    listing: str = field(default="", repr=False)  # AMD assembly or PTX; a cubin is disassembled on demand

@@ -1,4 +1,4 @@
-"""CUDA C++ to a cubin, by NVRTC."""
+"""CUDA C++ to a cubin by NVRTC or, for a target named `compute_*`, to PTX."""
 
 from __future__ import annotations
 
@@ -24,7 +24,10 @@ def build(source: str, target: Target) -> Binary:
             raise CompileError(f"NVRTC rejected the source for {target}:\n{log}")
         if status:
             raise ToolchainError(f"NVRTC cannot build for {target} ({status.name}):\n{log}")
-        image = _read(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+        if is_virtual := target.name.startswith("compute_"):
+            image = _read(program, nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX)
+        else:
+            image = _read(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
     return Binary(
@@ -32,6 +35,7 @@ def build(source: str, target: Target) -> Binary:
         registers=max(map(int, re.findall(r"Used (\d+) registers", log)), default=0),
         spill_bytes=max(map(int, re.findall(r"(\d+) bytes (?:stack frame|spill stores)", log)), default=0),
         notices=tuple(re.findall(r"\(C75\d\d\).*", log)),
+        listing=image.decode().rstrip("\0") if is_virtual else "",
     )
 
 
@@ -60,7 +64,8 @@ def disassemble(binary: Binary) -> str:
 def _options(target: Target) -> list[str]:
     # A hit in NVRTC's own cache, which came with 12.9, lacks the log that the resource counts are read from.
     uncached = ["--no-cache"] * (_library().nvrtcVersion()[1:] >= (12, 9))
-    return [f"--gpu-architecture={target.name}", "--std=c++17", "--ptxas-options=-v", *uncached]
+    real = target.name.replace("compute_", "sm_")  # which gives the same PTX, and resource counts too
+    return [f"--gpu-architecture={real}", "--std=c++17", "--ptxas-options=-v", *uncached]
 
 
 @functools.cache

@@ -20,4 +20,4 @@ def version(target: Target) -> str:
 
 
 def disassemble(binary: Binary, target: Target) -> str:
-    return nvrtc.disassemble(binary) if target.vendor == "nvidia" else binary.listing
+    return binary.listing or nvrtc.disassemble(binary)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import threading
+import warnings
 
 import torch
 
@@ -14,6 +15,14 @@ from warploom.ir.launch import Launch
 from warploom.runtime import cuda, hip
 from warploom.targets import TARGETS, Target
 
+# Newer cards keep the instructions of these, and none has had less shared memory.
+_FORWARD_COMPATIBLE = {(12, 0): "sm_120", (8, 9): "sm_89", (8, 6): "sm_86"}
+
+
+def _through_ptx(major: int, minor: int) -> Target | None:
+    name = next((name for capability, name in _FORWARD_COMPATIBLE.items() if capability <= (major, minor)), None)
+    return None if name is None else dataclasses.replace(TARGETS[name], name=name.replace("sm_", "compute_"))
+
 
 @functools.cache
 def device_target(index: int) -> Target:
@@ -21,6 +30,12 @@ def device_target(index: int) -> Target:
     gpu = torch.cuda.get_device_properties(index)
     name = gpu.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
     target = TARGETS.get(name) or TARGETS.get(f"{name}a")
+    if target is None and not torch.version.hip and (target := _through_ptx(gpu.major, gpu.minor)):
+        warnings.warn(
+            f"cuda:{index} ({gpu.name}) is {name}, which warploom does not know. Its driver will compile PTX made for "
+            f"{target}, and kernels may be slower than the card allows",
+            stacklevel=1,
+        )
     if target is None:
         raise ArgumentError(f"cuda:{index} ({gpu.name}) is {name}, but the targets are {', '.join(TARGETS)}")
     return dataclasses.replace(target, sms=gpu.multi_processor_count)

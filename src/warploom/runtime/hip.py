@@ -74,8 +74,11 @@ def _on(device: int) -> Iterator[None]:
 
 @functools.cache
 def _runtime() -> ctypes.CDLL:
-    """The very copy that torch uses: a second one would know none of its streams or memory."""
-    mapped = re.search(r"/.*libamdhip64[^/\n]*\.so[.\d]*$", Path("/proc/self/maps").read_text(), re.MULTILINE)
+    """The very copy that torch uses: a second one would know none of its streams or memory.
+
+    Its file may be named as libamdhip64.so, libamdhip64-1a2b3c4d.so.6 or libamdhip64.so.7.1.25445-7484b05b13 is.
+    """
+    mapped = re.search(r"/.*libamdhip64[^/\n]*\.so(\.[-.\w]+)?$", Path("/proc/self/maps").read_text(), re.MULTILINE)
     if mapped is None:
         raise ToolchainError("the HIP runtime is not loaded: running on an AMD GPU needs a ROCm build of torch")
     runtime = ctypes.CDLL(mapped[0])
