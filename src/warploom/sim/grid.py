@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
+from warploom.compiler.occupancy import occupancy
 from warploom.errors import DeadlockError, MemoryAccessError, RaceError, SimulationError
 from warploom.ir.kernel import Kernel
 from warploom.ir.launch import Launch
@@ -18,7 +19,6 @@ from warploom.sim.order import Actor
 from warploom.sim.state import Buffer, Cluster, Grid, Write
 from warploom.sim.warp import Observer, Warp
 
-MAX_THREADS_AN_SM, MAX_BLOCKS_AN_SM = 2048, 16
 POISONS = (0xFF, 0x00, 0x7B)  # bytes that make NaN, zero and a huge number: `max` would hide the first two
 
 
@@ -50,11 +50,7 @@ class Resident:
 
 def _room(kernel: Kernel, launch: Launch) -> int:
     """How many clusters the chip holds at once."""
-    per_sm = min(
-        MAX_BLOCKS_AN_SM,
-        MAX_THREADS_AN_SM // launch.threads,
-        kernel.target.shared_bytes // max(launch.shared_bytes, 1),
-    )
+    per_sm = occupancy(kernel, registers=0).blocks  # those are known only to the vendor's compiler
     return max(1, kernel.target.sms * per_sm // math.prod(launch.cluster))
 
 
