@@ -105,20 +105,24 @@ class LoopAmongOthers(Built):
 
 
 class TensorMemoryReused(Built):
-    """Warps read a sum, update it, and start on it again, with no barrier of their own."""
+    """The second warpgroup reads a sum, scales it and adds to it again, with no barrier of its own."""
 
     warps = 8
 
     def work(self) -> wl.RegisterTensor:
-        tile, total = self.shared_tensor(dtype=float16, shape=[SIDE, SIDE]), self.accumulator([SIDE, SIDE])
+        tile = self.shared_tensor(dtype=float16, shape=[SIDE, SIDE])
         self.store_shared(tile, self.load_global(self.x, offsets=[0, 0], shape=[SIDE, SIDE]))
         self.sync()
-        sums = self.zeros()
-        for _ in range(6):
-            self.gemm(tile, tile.transpose(), total)
-            total.wait()
-            sums += total.read()
-        return sums
+        with self.warp_group(4, 4):
+            total = self.accumulator([SIDE, SIDE])
+            for _ in range(STEPS):
+                self.gemm(tile, tile.transpose(), total)
+                total.wait()
+                self.store_global(self.w, total.read().to(float16), offsets=[0, 0])
+                self.gemm(tile, tile.transpose(), total)
+                total.wait()
+                total.scale(0.5)
+        return self.zeros()
 
 
 class _TwiceTheWarps(Attributes):
@@ -149,7 +153,10 @@ WITNESSES = (
     ),
     *(
         Witness("warps share tensor memory with no other barrier", TensorMemoryReused, added=added, target="sm_100a")
-        for added in ("after products", "after reading tensor memory", "before freeing tensor memory")
+        for added in (
+            "after products",
+            *(f"{when} tensor memory" for when in ("after reading", "after writing", "before freeing")),
+        )
     ),
     Witness("the block has two warpgroups", partial(_wider, "tutorial/step4_tma.py"), ("self.sync()",)),
 )

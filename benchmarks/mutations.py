@@ -9,7 +9,7 @@ from dataclasses import replace
 from warploom.ir.core import Block, Statement
 from warploom.ir.expr import as_expr
 from warploom.ir.kernel import Kernel
-from warploom.isa import cp_async, mbarrier, sync, tcgen05, tma, wgmma
+from warploom.isa import atomics, cp_async, mbarrier, sync, tcgen05, tma, wgmma
 
 REMOVABLE = {
     sync.SyncWarp: "warp sync",
@@ -56,6 +56,8 @@ def mutations(statement: Statement, parities: list[int]) -> Iterator[tuple[str, 
         case mbarrier.BarrierArrive() | mbarrier.BarrierExpect() if statement.nbytes is not None:
             yield "16 bytes too many", replace(statement, nbytes=statement.nbytes + 16)
             yield "16 bytes too few", replace(statement, nbytes=statement.nbytes - 16)
+        case atomics.Atomic() if statement.order != "relaxed":
+            yield "atomic relaxed", replace(statement, order="relaxed")
         case sync.ClusterArrive(release=True):
             yield "cluster barrier relaxed", replace(statement, release=False)
 

@@ -72,7 +72,7 @@ LOWERINGS: dict[type, Callable[[Lowering, Any], None]] = {
     tiles.BulkCopy: bulk.bulk_copy,
     tiles.Gemm: lambda b, op: plan_product(op, b.target).lower(b),
     tiles.GemmWait: _gemm_wait,
-    tiles.Sync: lambda b, op: b.sync(),
+    tiles.Sync: lambda b, op: b.sync(op.added),
     TensorAlloc: tensor_memory.allocate,
     TensorFree: tensor_memory.free,
     TensorLoad: tensor_memory.load,

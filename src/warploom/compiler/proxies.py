@@ -18,6 +18,7 @@ from warploom.ir.core import Block, Statement, all_blocks, walk
 from warploom.ir.kernel import Kernel
 from warploom.ir.memory import BarrierMemory, SharedMemory
 from warploom.isa import tcgen05
+from warploom.isa.atomics import RELEASING, Atomic
 from warploom.isa.cp_async import CopyArrive, CopyAsync, CopyWait
 from warploom.isa.machine import Instruction
 from warploom.isa.mbarrier import BarrierArrive, BarrierWait
@@ -92,6 +93,10 @@ def _meet(memory: SharedMemory, place: int, other: SharedMemory, other_place: in
     return overlap and (memory.root is other.root or other_place >= place)
 
 
+def _is_signal(statement: Statement) -> bool:
+    return isinstance(statement, Signal) or (isinstance(statement, Atomic) and statement.order in RELEASING)
+
+
 def _awaits(wait: Statement, signal: Statement) -> bool:
     match signal:
         case SyncWarp() | SyncWarps():
@@ -109,7 +114,7 @@ def _leading_to(ends: set[Statement], kernel: Kernel) -> set[Statement]:
     runners: dict[Statement, Sequence[int]] = dict.fromkeys(places, range(kernel.warps))
     for scope in (statement for statement in places if isinstance(statement, core.Scope)):  # the outermost first
         runners |= dict.fromkeys(walk(scope.body), scope.group.warps(kernel.target.warp_size))
-    signals = {statement for statement in places if isinstance(statement, Signal)}
+    signals = {statement for statement in places if _is_signal(statement)}
     waits = [statement for statement in places if isinstance(statement, Signal | BarrierWait | ClusterWait | Engine)]
     last = [-1] * kernel.warps  # each warp's last place that leads to an end
     leading: set[Statement] = set()
@@ -152,7 +157,9 @@ class _Debts:
                     debtors = frozenset()
                 case SyncWarp(added="after a wait"):
                     pass  # it belongs to the wait, and lets no other warp go on
-                case _ if debtors and statement in self.leading and isinstance(statement, Signal | TmaLoad):
+                case _ if (
+                    debtors and statement in self.leading and (_is_signal(statement) or isinstance(statement, TmaLoad))
+                ):
                     self.due.add(statement)
                     debtors = frozenset()
             if statement in self.owing:
