@@ -2,6 +2,7 @@
 
 import math
 import re
+from random import Random
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from hazards import ramp, report
 from machines import GPU, also_on_host, on, on_both, script
 
 import warploom as wl
-from warploom import bfloat16, float16, float32, int32, int64, void_p
+from warploom import bfloat16, cdiv, float16, float32, int8, int32, int64, void_p
 from warploom.errors import RaceError
 from warploom.pipeline import Ring
 from warploom.runtime.arguments import FROM_TORCH
@@ -234,3 +235,53 @@ def test_mistakes(arguments, says):
         self.load_global(self.global_view(x_ptr, shape=[4, 8]), offsets=[0, 0], shape=[4, 8], **arguments(self))
 
     assert says in report(wl.CompileError, script(kernel), ramp(4, 8, dtype=torch.int32))
+
+
+def test_spare_threads_do_not_race_with_an_update_in_place(machine):
+    def kernel(self, x_ptr: ~float16, same_ptr: ~float16):
+        self.begin(warps=128 // self.target.warp_size)
+        for _ in range(3):
+            self.write(same_ptr, self.read(x_ptr, 896) + 1)
+
+    x = ramp(896, dtype=torch.float16).to("cuda" if machine.name == "gpu" else "cpu")
+    machine.run(kernel, x, x)
+    assert torch.equal(x.cpu(), ramp(896, dtype=torch.float16) + 3)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_moves_agree_with_torch(machine, seed):
+    """Gathers a masked tile, works on it across threads, and scatters it under another mask."""
+    random = Random(f"{seed} {machine.name}")
+    torch.manual_seed(random.getrandbits(32))
+    dtype = random.choice([torch.int8, torch.int16, torch.int32, torch.int64])
+    height, width = random.choice([1, 2, 3, 4, 7, 12]), random.choice([1, 5, 24, 112, 200, 360, 896])
+    warps, left, dim = random.choice([1, 2, 3, 4]), random.choice([0, 16, -16, 3]), random.choice([0, 1])
+    work = random.choice(["amax", "cumsum", "sum", "row"])
+    rows, targets = torch.randint(-2, 17, [height]), torch.randperm(19)[:height] - 2
+    shapes = [[height, width], [height, 1], [1, width]]
+    masks = [torch.rand(random.choice(shapes)) < random.choice([0.5, 0.97]) for _ in range(2)]
+    x, rows, targets = torch.randint(-9, 9, [15, cdiv(width, 16) * 16]).to(dtype), rows.int(), targets.int()
+
+    def kernel(
+        self, rows: ~int32, targets: ~int32, first: ~int8, second: ~int8, x: wl.GlobalTensor, out: wl.GlobalTensor
+    ):
+        self.begin(warps)
+        given, taken = self.read(first, *masks[0].shape) != 0, self.read(second, *masks[1].shape) != 0
+        chosen = self.read(rows, height)
+        tile = self.load_global(x, offsets=[0, left], shape=[height, width], rows=chosen, mask=given, fill=2)
+        if work == "row":
+            tile += tile[height - 1 :]
+        elif work == "cumsum":
+            tile += self.cumsum(tile, dim=dim).to(x.dtype)
+        else:
+            tile += (self.sum if work == "sum" else self.max)(tile, dim=dim, keepdim=True).to(x.dtype)
+        self.store_global(out, tile, offsets=[0, 0], rows=self.read(targets, height), mask=taken)
+
+    tile = torch.nn.functional.pad(x, [16, 16, 2, 2], value=2)[rows + 2, 16 + left : 16 + left + width]
+    tile = tile.where(masks[0], 2)
+    other = tile[-1] if work == "row" else getattr(tile, work)(dim)
+    tile = tile + (other.unsqueeze(dim) if work in ("amax", "sum") else other).to(dtype)
+    expected = torch.zeros(19, x.shape[1], dtype=dtype)
+    expected[targets + 2, :width] = tile * masks[1]
+    out = machine.result(kernel, rows, targets, *(mask.to(torch.int8) for mask in masks), x, shape=x.shape, dtype=dtype)
+    assert torch.equal(out, expected[2:17])

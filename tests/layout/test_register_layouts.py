@@ -9,7 +9,7 @@ from random_source import prime_factors, random_layout
 
 from warploom.ir.expr import evaluate, index
 from warploom.layout import column_local, column_spatial, local, replicated, spatial
-from warploom.layout.register import NO_AXIS, Digit, RegisterLayout, coalesced
+from warploom.layout.register import NO_AXIS, Digit, RegisterLayout, coalesced, widely_coalesced
 
 THREADS = st.sampled_from([1, 4, 6, 32, 64, 96])
 
@@ -157,3 +157,13 @@ def test_positions_are_the_same_as_numbers_and_as_simplified_expressions(layout)
     for expression, expected in zip(position, layout.table):
         found = evaluate(number * 0 + expression, {number: np.arange(expected.size)})
         assert (found == expected.ravel()).all()
+
+
+@given(st.sampled_from([1, 2, 3, 8]), st.integers(1, 400), st.sampled_from([32, 64, 96, 128, 256]))
+def test_spare_threads_buy_whole_vectors_for_few_registers(rows, vectors, threads):
+    arguments = (rows, 8 * vectors), threads, 8, [1, 0]
+    wide, even = widely_coalesced(*arguments), coalesced(*arguments)
+    assert_sound(wide)
+    assert wide.num_threads == threads and wide.num_registers <= 1.5 * even.num_registers
+    assert wide == even or wide.with_vector(1, 8)
+    assert not np.any(wide.copy_number(np.arange(wide.busy_threads, threads)) == 0) or wide.busy_threads == threads

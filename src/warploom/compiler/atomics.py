@@ -69,7 +69,7 @@ def atomic(b: Lowering, op: AtomicTile) -> None:
     for kind, as_type, serves in _cases(op.kind, values[-1], i):
         mask, flushes = transfers.first_copy(b, layout) & inside & serves, nvidia and as_type is t.float32
         b.emit(Atomic(kind, as_type, result, address, operands, mask, op.order, flushes, count=count))
-    if old and layout.has_copies:  # only the first copy has them
+    if old and layout.whole_copies > 1:  # only the first copy has them
         old = transfers.load(b, transfers.spill(b, old), layout)
     elif op.order in ACQUIRING:
         b.sync()

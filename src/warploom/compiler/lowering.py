@@ -34,7 +34,7 @@ def _spot(window: Window) -> Address:
 
 def _load(b: Lowering, op: tiles.LoadTile) -> None:
     target = b.held(op.target)
-    if target.layout.has_copies and isinstance(op.window.memory, GlobalMemory):
+    if target.layout.whole_copies > 1 and isinstance(op.window.memory, GlobalMemory):
         b.read_by_copies.add(_spot(op.window))
     transfers.convert(b, transfers.load(b, op.window, target.layout, target), target.layout, target)
 

@@ -13,7 +13,7 @@ import numpy as np
 from warploom.compiler.context import Held, Lowering
 from warploom.dtypes import DataType, int8, int32, unsigned
 from warploom.ir.core import Run
-from warploom.ir.expr import Element, Expr, apply, as_expr, cast, fit, index, substitute
+from warploom.ir.expr import TRUE, Element, Expr, apply, as_expr, cast, fit, index, substitute
 from warploom.ir.memory import BarrierRef, GlobalMemory, Window
 from warploom.ir.operators import NOT, SELECT
 from warploom.ir.tiles import CopyTile, Tile, tiles_in
@@ -74,6 +74,7 @@ class Places:
         self.window, self.layout, self.thread = window, layout, b.group.thread
         self.origin = [reader(b, start, layout) for start in window.origin]
         self.mask = reader(b, window.where, layout)
+        self.busy = self.thread < layout.busy_threads if layout.busy_threads < layout.num_threads else TRUE
 
     def vectors(self, length: int) -> tuple[Address, Expr]:
         """For the `i`-th vector of that many registers. It must be inside as a whole."""
@@ -82,7 +83,7 @@ class Places:
         window = replace(self.window, origin=origin, where=self._all_over(firsts, length))
         register = index(len(firsts)) * length
         address = _address(window, layout.thread_position(self.thread), layout.register_position(register))
-        return address, window.contains(layout.position(self.thread, register))
+        return address, window.contains(layout.position(self.thread, register)) & self.busy
 
     def stragglers(self, length: int) -> tuple[Address, Expr]:
         """For the `i`-th register, if the mask cuts through its vector."""

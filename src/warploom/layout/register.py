@@ -10,7 +10,8 @@ A thread digit that moves along no axis makes copies. No size needs to be a powe
 and neighbours that continue each other are merged, so two layouts that place every element alike are equal.
 
 The last thread digit, if it makes copies, may have a fractional size. A row of 112 vectors over 128 threads is
-(axis 0, 112 values), (no axis, 8/7 values): the 16 spare threads copy the first 16.
+(axis 0, 112 values), (no axis, 8/7 values). The 16 threads of the unfinished copy are spare: they compute like the
+others, but on nothing, since they neither load nor store.
 """
 
 from __future__ import annotations
@@ -88,6 +89,16 @@ class RegisterLayout:
     def has_copies(self) -> bool:
         """Whether several threads hold each element."""
         return any(digit.axis == NO_AXIS for digit in self.threads)
+
+    @property
+    def busy_threads(self) -> int:
+        """How many are not spare. They come first."""
+        return math.prod(math.floor(digit.size) for digit in self.threads)
+
+    @property
+    def whole_copies(self) -> int:
+        """How many busy threads hold each element."""
+        return self.busy_threads * self.num_registers // math.prod(self.shape)
 
     # ---- Positions. Threads and registers may be numbers, arrays or expressions.
 
