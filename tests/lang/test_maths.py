@@ -98,11 +98,11 @@ def test_narrow_floats_are_rounded_once_and_integers_become_float32():
         x = self.read(x_ptr, 64)
         results = [self.sigmoid(x), self.approx.exp(x), self.tanh(x), self.sigmoid(self.arange(64)), 1.5 ** (x * 0 + n)]
         assert [result.dtype for result in results] == [bfloat16, bfloat16, bfloat16, float32, bfloat16]
-        for slot, result in enumerate([*results, x.to(float32) * math.cos(n)]):
+        for slot, result in enumerate([*results, x.to(float32) * math.log(n, 5)]):
             self.write(out, result, slot)
 
     x = torch.linspace(-4, 4, 64).bfloat16()
-    expected = [x.sigmoid(), x.exp(), x.tanh(), torch.arange(64).sigmoid(), x * 0 + 1.5**3, x.float() * math.cos(3)]
+    expected = [x.sigmoid(), x.exp(), x.tanh(), torch.arange(64).sigmoid(), x * 0 + 1.5**3, x.float() * math.log(3, 5)]
     out = Machine("sm_90a").result(kernel, 3, x, shape=[6, 64], dtype=torch.float32)
     torch.testing.assert_close(out, torch.stack([each.float() for each in expected]))
 

@@ -18,7 +18,8 @@ from warploom.ir.expr import Const, Expr, Var, apply, cast
 from warploom.lang import mistakes
 from warploom.lang.bindings import Cell, Frame, ScalarCell, TileCell, detached, named, scalar
 from warploom.lang.control import Attributes, Range, Region, ThreadGroup
-from warploom.lang.evaluator import OPERATORS, Call, Evaluator
+from warploom.lang.evaluator import Call, Evaluator
+from warploom.lang.python_operators import OPERATORS
 from warploom.lang.source import assigned_names, require_definition, rewrapped
 from warploom.lang.values import RegisterTensor, Scalar, Value, coerce, index_expr, to_expr
 
