@@ -10,7 +10,7 @@ from __future__ import annotations
 import runpy
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from workloads import EXAMPLES
@@ -81,10 +81,8 @@ class ThreadsReadRing(Built):
 class LoopAmongOthers(Built):
     """A pipelined loop that is entered twice, and whose memory other tiles hold before and after it."""
 
-    warps = 8
-
-    def __init__(self, tma: bool = True, aligned: bool = True) -> None:
-        self.tma_allowed, self.aligned = tma, aligned
+    def __init__(self, tma: bool = True, aligned: bool = True, warps: int = 8) -> None:
+        self.tma_allowed, self.aligned, self.warps = tma, aligned, warps
 
     def work(self) -> wl.RegisterTensor:
         total, shift = self.accumulator([SIDE, SIDE]), 0 if self.aligned else 1
@@ -125,13 +123,37 @@ class TensorMemoryReused(Built):
         return self.zeros()
 
 
+class WritesThenReads(Built):
+    """Of two warpgroups that take turns, the first must be the first."""
+
+    warps = 8
+
+    def __init__(self) -> None:
+        self.turns = _example("hopper_attention.py")["Turns"]
+
+    def work(self) -> wl.RegisterTensor:
+        turns, tile = self.turns(), self.shared_tensor(dtype=float32, shape=[SIDE, SIDE])
+        with self.split_warps(4) as me:
+            for _ in turns.take(me):
+                if me == 0:
+                    self.store_shared(tile, self.zeros())
+                else:
+                    self.store_global(self.w, self.load_shared(tile).to(float16), offsets=[0, 0])
+                self.sync()
+        return self.zeros()
+
+
+def _example(name: str) -> dict[str, Any]:
+    return runpy.run_path(str(EXAMPLES / name))
+
+
 class _TwiceTheWarps(Attributes):
     def __setattr__(self, name: str, value: object) -> None:
         super().__setattr__(name, 2 * value if name == "warps" else value)
 
 
 def _wider(example: str) -> wl.Script:
-    kernel = runpy.run_path(str(EXAMPLES / example))["Matmul"]
+    kernel = _example(example)["Matmul"]
     kernel.attrs = _TwiceTheWarps()
     return kernel()
 
@@ -143,7 +165,9 @@ WITNESSES = (
     Witness("another warp uses a new barrier at once", ThreadsReadRing, added="for new barriers"),
     Witness("threads read a stage that TMA refills", ThreadsReadRing, added="between proxies"),
     Witness("lanes read the stage that one of them releases", ThreadsReadRing, ("self.sync()", "ring.release(")),
+    Witness("threads have just written a product's registers", LoopAmongOthers, added="before a product"),
     Witness("other tiles hold the loop's memory", LoopAmongOthers, ("self.sync()", IN_LOOP)),
+    Witness("other tiles hold the loop's memory", partial(COPYING, warps=1), ("self.sync()", IN_LOOP)),
     Witness("other tiles hold the loop's memory", LoopAmongOthers, ("self.fence.proxy_async()", IN_LOOP)),
     Witness("the loop is entered again", LoopAmongOthers, ("self.mbarrier.wait(", "for stage, barrier", "fill(step)")),
     Witness("the loop is entered again", LoopAmongOthers, ("self.mbarrier.arrive(", "ring.release(previous)")),
@@ -158,5 +182,6 @@ WITNESSES = (
             *(f"{when} tensor memory" for when in ("after reading", "after writing", "before freeing")),
         )
     ),
+    Witness("the order of turns matters", WritesThenReads, ("self.mbarrier.wait(", "for _ in turns.take(")),
     Witness("the block has two warpgroups", partial(_wider, "tutorial/step4_tma.py"), ("self.sync()",)),
 )

@@ -6,7 +6,7 @@ import runpy
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -31,12 +31,20 @@ def examples() -> Iterator[Workload]:
         module, name = runpy.run_path(str(path)), str(path.relative_to(EXAMPLES.parent))
         for target in module.get("TARGETS", MAIN_TARGETS):
             yield Workload(name, target, 2, partial(module["main"], "cpu"))
-            if "SquaredRelu" in module:  # its own K is too short to go round the stages
-                yield Workload(name, target, 2, partial(_long_epilogue, module["SquaredRelu"]()))
+            if longer := LONGER.get(path.name):
+                yield Workload(name, target, 2, partial(longer, module))
 
 
-def _long_epilogue(kernel: wl.Script) -> None:
-    kernel(_halves(8, 648), _halves(648, 8), _halves(8, 8), _halves(8))
+def _long_epilogue(module: dict[str, Any]) -> None:
+    module["SquaredRelu"]()(_halves(8, 648), _halves(648, 8), _halves(8, 8), _halves(8))
+
+
+def _long_attention(module: dict[str, Any]) -> None:
+    module["Attention"](32)(*(_halves(1, 1, rows, 32) for rows in (8, 700, 700, 8)))
+
+
+# These examples' own inputs are too short to go round their stages.
+LONGER = {"fused_epilogue.py": _long_epilogue, "flash_attention.py": _long_attention}
 
 
 def _halves(*shape: int) -> torch.Tensor:

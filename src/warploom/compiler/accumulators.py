@@ -261,7 +261,7 @@ class _Mover(Builder):
 
     def write(self, tile: Tile, window: TensorWindow) -> None:
         self.emit(TensorStore(window, tile, group=self.group))
-        self.emit(tcgen05.WaitStore())
+        self.emit(tcgen05.WaitStore(added="after writing tensor memory"))
         self.sync("after writing tensor memory")
 
     def wait(self, pending: int) -> None:

@@ -260,7 +260,7 @@ class WarpgroupPlan(Plan):
         if total != target:
             b.emit(wgmma.Pin(total.registers))
         if op.mode != "raw" or copied:
-            b.emit(wgmma.WgmmaFence())
+            b.emit(wgmma.WgmmaFence(added="before a product"))
 
         (slabs, parts, steps), depth = self.repeats, 32 // op.a.dtype.nbytes
         group_row, group_column = self.groups.thread_position(b.group.thread // wgmma.WARPGROUP)
