@@ -48,7 +48,7 @@ def add_proxy_fences(kernel: Kernel) -> None:
     if kernel.threads_feed_gemm:
         owing |= {access for access in exposed if not isinstance(access, CopyAsync | StoreAsync)}
         owing |= {s for s in statements if copies and isinstance(s, CopyWait)}
-    ends = {s for s in statements if isinstance(s, Engine if kernel.threads_feed_gemm else TmaLoad)}
+    ends: set[Statement] = {s for s in statements if isinstance(s, Engine if kernel.threads_feed_gemm else TmaLoad)}
     debts = _Debts(owing, _leading_to(ends, kernel), kernel.target.warp_size)
     debts.follow(kernel.body, frozenset(range(kernel.warps)), frozenset())
     _fence(kernel, before=debts.due)

@@ -118,7 +118,7 @@ class Timeline:
         alike: dict[Any, list[Actor]] = defaultdict(list)
         for warp in sorted(self.steps, key=lambda warp: warp.index):
             if any(step.kind != "sync" for step in self.steps[warp]):
-                role = next(role[0] for role in warp_roles(warp.grid.kernel) if warp.index in role)
+                role = next(role[0] for role in warp_roles(self.block.grid.kernel) if warp.index in role)
                 alike[role, *((step.kind, step.span) for step in self.steps[warp])].append(warp)
         return {number_warps([warp.index for warp in warps]): self.steps[warps[0]] for warps in alike.values()}
 
