@@ -10,6 +10,7 @@ from checkpoints import read_layer
 from tiny_models import TOKENS, logits, tiny_llama
 
 import warploom as wl
+from warploom.nn import fusing
 from warploom.nn.fusing import fused
 
 every_kind = pytest.mark.parametrize("kind", ["dense", "int4", "fp8"])
@@ -134,3 +135,16 @@ def test_a_replayed_step_gives_the_logits_of_an_eager_one(fuse):
     wl.nn.speed_up(model, fuse=fuse)
     torch.testing.assert_close([scores(model, each) for each in prompts], expected, atol=1e-4, rtol=0)
     assert model.generate.__self__.graph is not None
+
+
+def test_fusing_compiles_each_function_once_and_leaves_nothing_behind(monkeypatch):
+    graphs = []
+    backend = lambda graph, _: graphs.append(graph) or graph  # noqa: E731
+    monkeypatch.setattr(fusing, "_compiled", lambda function: torch.compile(function, backend=backend))
+    torch.compiler.reset()
+    model, source = windowed(), transformers.models.mistral.modeling_mistral
+    expected, rotate = logits(model), source.apply_rotary_pos_emb
+    with fused(model, True):
+        torch.testing.assert_close(logits(model), expected)
+    assert len(graphs) == 2
+    assert source.apply_rotary_pos_emb is rotate and not any("forward" in vars(each) for each in model.modules())

@@ -58,3 +58,28 @@ def test_warm_up_finds_the_kernels_of_every_row_count(kind, monkeypatch):
 def test_warm_up_needs_our_layers():
     with pytest.raises(ValueError, match="no warploom layers"):
         wl.warm_up(tiny_llama())
+
+
+@every_kind
+@pytest.mark.parametrize("device", ["cpu", GPU])
+def test_joined_layers_give_the_same_result_eagerly_and_compiled(kind, device):
+    mlp = converted(tiny_llama(hidden_size=128, intermediate_size=128), kind).model.layers[0].mlp.to(device)
+    x = torch.randn(3, 128, device=device).half()
+    torch.compiler.reset()
+    with wl.simulate("sm_80"), torch.no_grad():
+        expected, up = mlp(x), mlp.up_proj(x)
+        compiled = torch.compile(wl.nn.join_layers(mlp), fullgraph=True, backend="aot_eager")
+        torch.testing.assert_close([mlp(x), compiled(x), compiled(x)], [expected] * 3)
+        torch.testing.assert_close(wl.linear(x, mlp.up_proj.weight), up)
+
+
+@pytest.mark.parametrize("device", ["cpu", GPU])
+def test_a_lora_adapter_runs_compiled(device):
+    peft = pytest.importorskip("peft")
+    layers = torch.nn.Sequential(*(torch.nn.Linear(128, 128, dtype=torch.float16) for _ in range(2)))
+    config = peft.LoraConfig(r=4, target_modules=["0", "1"], init_lora_weights=False)
+    model = peft.inject_adapter_in_model(config, converted(layers, "int4")).to(device)
+    x = torch.randn(3, 128, device=device).half()
+    torch.compiler.reset()
+    with wl.simulate("sm_80"), torch.no_grad():
+        assert torch.equal(torch.compile(model, fullgraph=True, backend="aot_eager")(x), model(x))

@@ -58,12 +58,12 @@ def quantize_model(
     if not layers:
         raise ArgumentError(f"{type(model).__name__} has no torch.nn.Linear left to quantise")
     unties_head = head in layers.values() and is_tied(model, head)  # type: ignore[arg-type]
-    _warn_of_other_matrices(model, skip, head)
+    _warn_of_other_matrices(model, skip, {head, *layers.values()})
 
     widths = {matrix_of(layer).shape[1] for layer in layers.values()}
     sizes = _group_sizes(widths, group_size) if kind == "int4" else dict.fromkeys(widths, group_size)
     weights: dict[tuple[Tensor, bool], Weight] = {}  # layers that shared a weight go on sharing it
-    quantized: dict[nn.Module, Linear] = {}  # by layer, as one may go by several names
+    quantized: dict[Any, Linear] = {}  # by layer, as one may go by several names
     for name, layer in with_progress(layers.items(), f"Quantising to {kind}", progress):
         matrix, key = matrix_of(layer), (layer.weight, isinstance(layer, nn.Linear))
         try:
@@ -132,20 +132,20 @@ def _dense_layers(model: nn.Module, skip: list[str]) -> dict[str, Any]:
     }
 
 
-def _warn_of_other_matrices(model: nn.Module, skip: list[str], head: nn.Module | None) -> None:
-    """Fused experts and unknown subclasses of Linear stay as they are, and can be most of a model."""
+def _warn_of_other_matrices(model: nn.Module, skip: list[str], known: set[Any]) -> None:
+    """Fused experts, fp32 layers and unknown subclasses of Linear stay as they are, and can be most of a model."""
     expected = nn.Embedding | nn.modules.conv._ConvNd
     left = {
         f"{name}.{key}".lstrip("."): own.nbytes
         for name, module in model.named_modules()
-        if not (is_plain_linear(module) or isinstance(module, expected) or module is head or names_module(skip, name))
+        if not (module in known or isinstance(module, expected) or names_module(skip, name))
         for key, own in module.named_parameters(recurse=False)
         if own.ndim > 1
     }
     share = sum(left.values()) / sum(own.nbytes for own in model.parameters())
     if share > 0.05 or any("experts" in name for name in left):
         warnings.warn(
-            f"{share:.0%} of the model's bytes are not in plain linear layers and stay unquantised: "
+            f"{share:.0%} of the model's bytes are not in plain 16-bit linear layers and stay unquantised: "
             f"{len(left)} tensors, the largest being {max(left, key=left.__getitem__)!r}. "
             "Name their modules in `skip` to accept that",
             stacklevel=3,

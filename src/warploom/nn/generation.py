@@ -28,9 +28,7 @@ def speed_up(model: Model, *, batch_size: int = 1, max_length: int = 512, fuse: 
     `batch_size` sequences of up to `max_length` tokens is made now, and any other when it is first needed.
     `fuse` compiles the norms and the rotary embedding with `torch.compile`, which takes some seconds.
     """
-    target: Any = (
-        model.get_base_model() if hasattr(model, "peft_config") and hasattr(model, "get_base_model") else model
-    )  # type: ignore[operator]
+    target: Any = getattr(model, "get_base_model", lambda: model)()  # below peft's wrapper
     _check(target)
     if batch_size < 1 or max_length < 1:
         raise ArgumentError(f"`batch_size` and `max_length` must be at least 1, not {batch_size} and {max_length}")
@@ -52,11 +50,11 @@ def speed_up(model: Model, *, batch_size: int = 1, max_length: int = 512, fuse: 
 
 
 def _check(model: Any) -> None:
-    from transformers import GenerationMixin, StaticCache
+    from transformers import StaticCache
     from transformers.cache_utils import StaticLayer, StaticSlidingWindowLayer
 
     name = type(model).__name__
-    if not isinstance(model, GenerationMixin) or model.config.is_encoder_decoder:
+    if not hasattr(model, "_prepare_cache_for_generation") or model.config.is_encoder_decoder:
         raise ArgumentTypeError(f"the model must be a decoder-only transformers model with `generate`, not {name}")
     if (attention := model.config._attn_implementation) not in ("sdpa", "eager"):
         raise ArgumentError(f"a CUDA graph needs `attn_implementation` 'sdpa' or 'eager', not {attention!r}")

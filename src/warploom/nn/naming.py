@@ -46,4 +46,4 @@ def mark_quantized(model: Any, layers: Iterable[str]) -> None:
 
     saved_as_another_type = model.config.model_type != type(model.config).model_type
     if saved_as_another_type or any(map(needs_a_matrix, conversions)):
-        model._weight_conversions = []  # every tensor under the model's own name, which transformers loads too
+        vars(model)["_weight_conversions"] = []  # so tensors keep the model's names, which transformers loads too

@@ -1,5 +1,6 @@
 """Finding and replacing the linear layers of a model."""
 
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
@@ -65,7 +66,7 @@ def _hand_over(old: nn.Module, new: nn.Module) -> None:
             vars(new)[key] = value
     for hook in new._load_state_dict_pre_hooks.values():
         if getattr(hook, "with_module", False):
-            hook.__init__(hook.hook, new)  # type: ignore[attr-defined, misc]
+            vars(hook)["module"] = weakref.ref(new)
 
     for key, child in old._modules.items():
         new.add_module(key, child)
@@ -77,6 +78,6 @@ def _hand_over(old: nn.Module, new: nn.Module) -> None:
             new.register_buffer(key, buffer, persistent=key not in old._non_persistent_buffers_set)
 
     if "_hf_hook" in vars(old):
-        from accelerate.hooks import add_hook_to_module
+        from accelerate.hooks import add_hook_to_module  # type: ignore[import-untyped]
 
         add_hook_to_module(new, old._hf_hook)
