@@ -212,3 +212,15 @@ def test_the_loop_that_adds_bfloat16_before_sm_90_loses_no_update(machine, monke
     monkeypatch.setattr(Target, "has", lambda self, feature: feature in self.features - {"bf16_atomics"})
     assert "cas" in script(kernel).compile(torch.zeros(columns).bfloat16(), target=machine.target).source
     assert machine.result(kernel, shape=columns, dtype=torch.bfloat16).tolist() == [200] * columns
+
+
+@pytest.mark.parametrize(
+    ("keywords", "says"),
+    [({"sem": "acq_rel"}, "'order', not 'sem'"), ({"order": "seq_cst"}, "'acq_rel', not 'seq_cst'")],
+)
+def test_a_wrong_order_is_refused(keywords, says):
+    def kernel(self, count: wl.GlobalTensor):
+        self.begin()
+        self.atomic_add(count, 1, offsets=[0], **keywords)
+
+    assert says in report(wl.CompileError, script(kernel), torch.zeros(1))

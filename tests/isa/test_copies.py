@@ -100,6 +100,28 @@ def test_an_outbox_leaves_what_lies_beside_its_view(machine, deferred):
 
 
 @on_hopper
+def test_a_ragged_store_needs_no_more_fences_than_a_whole_one(machine):
+    """One thread sends a tile through `between`, and loads it back into the same shared memory."""
+
+    def kernel(self, n: int32, x_ptr: ~float16, between: ~float16, out: ~float16):
+        self.begin()
+        tile, full = self.shared_tensor(dtype=float16, shape=[8, 64]), self.mbarrier.alloc(1)
+        x, middle, result = (self.global_view(p, shape=[8, n], strides=[64, 1]) for p in (x_ptr, between, out))
+        with self.single_thread():
+            for phase, (source, target) in enumerate([(x, middle), (middle, result)]):
+                self.mbarrier.arrive_and_expect_tx(full, tile.nbytes)
+                self.tma.global_to_shared(src=source, dst=tile, offsets=[0, 0], mbarrier=full)
+                self.mbarrier.wait(full, phase)
+                self.tma.shared_to_global(tile, target, [0, 0])
+                self.tma.commit_group()
+                self.tma.wait_group(0)
+
+    x = numbers(8, 64)
+    out = machine.result(kernel, 35, x, torch.zeros_like(x), shape=[8, 64], dtype=x.dtype)
+    assert torch.equal(out, x * (torch.arange(64) < 35))
+
+
+@on_hopper
 def test_a_tma_load_stops_inside_a_piece(machine):
     def kernel(self, n: int32, x_ptr: ~float16, out: ~float16):
         self.begin()

@@ -12,8 +12,10 @@ from warploom.dtypes import DataType
 from warploom.ir.core import all_blocks, walk
 from warploom.ir.expr import TRUE, Element, Expr, const, index
 from warploom.ir.kernel import Kernel
+from warploom.ir.memory import Window
 from warploom.ir.tiles import AtomicTile, Item
 from warploom.isa.atomics import ACQUIRING, RELEASING, Atomic
+from warploom.layout.register import RegisterLayout
 
 
 def drop_unread_results(kernel: Kernel) -> None:
@@ -46,30 +48,37 @@ def _cases(kind: str, held: Held, i: Expr) -> Iterator[tuple[str, DataType, Expr
         yield "max" if kind == "min" else "min", unsigned, bits < 0
 
 
-def atomic(b: Lowering, op: AtomicTile) -> None:
-    window, layout, dtype = op.window, b.held(op.values[-1]).layout, op.window.dtype
-    nvidia, axis, length = b.target.vendor == "nvidia", window.contiguous_axis, 1
-    if nvidia and dtype.bits == 16 and window.vector_length() > 1 and not transfers.splits_vectors(window):
-        if axis is not None and (paired := layout.with_vector(axis, 2)):  # a lone half costs more than a pair
-            layout, length = paired, 2
-    count, bits = layout.num_registers // length, t.unsigned(dtype.bits * length)
+def _in_pairs(b: Lowering, window: Window, layout: RegisterLayout) -> RegisterLayout | None:
+    """The order in which a thread can add 16-bit floats two at a time, if there is one."""
+    axis = window.contiguous_axis
+    if b.target.vendor != "nvidia" or window.dtype.bits != 16 or axis is None or transfers.splits_vectors(window):
+        return None
+    return layout.with_vector(axis, 2) if window.vector_length() > 1 else None
+
+
+def _update(b: Lowering, op: AtomicTile, layout: RegisterLayout, length: int, old: Held | None) -> None:
+    count, bits = layout.num_registers // length, t.unsigned(op.window.dtype.bits * length)
     i = index(count)
     values = [transfers.convert(b, b.held(value), layout) for value in op.values]
-    address, inside = transfers.Places(b, window, layout).vectors(length)
-    old = op.old and b.declare("old", dtype, layout)
+    operands = tuple(Element(held.registers, i, bits) for held in values)
+    result = Element(old.registers, i, bits) if old else None
+    address, inside = transfers.Places(b, op.window, layout).vectors(length)
+    for kind, dtype, serves in _cases(op.kind, values[-1], i):
+        mask = transfers.first_copy(b, layout) & inside & serves
+        flushes = b.target.vendor == "nvidia" and dtype is t.float32
+        b.emit(Atomic(kind, dtype, result, address, operands, mask, op.order, flushes, count=count))
+
+
+def atomic(b: Lowering, op: AtomicTile) -> None:
+    layout, dtype = b.held(op.values[-1]).layout, op.window.dtype
+    layout, length = (paired, 2) if (paired := _in_pairs(b, op.window, layout)) else (layout, 1)
+    old = b.declare("old", dtype, layout) if op.old else None
     if old:
         b.fill(old.registers, const(0, dtype))
-
     if op.order in RELEASING:
         b.sync()
-    operands, result = (
-        tuple(Element(held.registers, i, bits) for held in values),
-        old and Element(old.registers, i, bits),
-    )
-    for kind, as_type, serves in _cases(op.kind, values[-1], i):
-        mask, flushes = transfers.first_copy(b, layout) & inside & serves, nvidia and as_type is t.float32
-        b.emit(Atomic(kind, as_type, result, address, operands, mask, op.order, flushes, count=count))
-    if old and layout.whole_copies > 1:  # only the first copy has them
+    _update(b, op, layout, length, old)
+    if old and layout.whole_copies > 1:  # only the first copy has them; passing them on is a barrier too
         old = transfers.load(b, transfers.spill(b, old), layout)
     elif op.order in ACQUIRING:
         b.sync()

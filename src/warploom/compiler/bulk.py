@@ -76,8 +76,7 @@ def _store_piece(b: Lowering, tile: Window, view: Window, column: Expr) -> None:
     b.emit(rows)
     with b.into(rows.body), b.only_if(view.contains(corner)):
         transfers.store(b, view.part(corner, shape), transfers.load(b, tile.part(corner, shape), local(*shape)))
-    for space in "shared", "global":  # the author takes these for the engine's accesses, which need no fence
-        b.emit(FenceProxy(space))
+    b.emit(FenceProxy("global"))  # the author takes these for the engine's stores, which a TMA load may simply follow
 
 
 def _store_ragged_rows(b: Lowering, op: tiles.BulkCopy, tile: Window, view: Window) -> None:

@@ -89,7 +89,8 @@ def lower_tiles(kernel: Kernel) -> None:
     written = {op.window.memory for op in statements if isinstance(op, tiles.StoreTile)}
     written |= {op.target.memory for op in statements if isinstance(op, tiles.CopyTile)}
     operands = [x for op in products if op.mode != "raw" for x in (op.a, op.b) if isinstance(x, Window)]
-    operands += [x for op in statements if isinstance(op, TensorGemm) and not op.raw for x in (op.a, op.b)]
+    sides = (x for op in statements if isinstance(op, TensorGemm) and not op.raw for x in (op.a, op.b))
+    operands += [x for x in sides if isinstance(x, Window)]
     kernel.threads_feed_gemm = any(operand.memory in written for operand in operands)
 
     # Other work on the registers of an asynchronous product must stay on its own side of the fence and the wait.

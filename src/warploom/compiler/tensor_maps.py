@@ -77,7 +77,8 @@ def _sliding(b: Lowering, box: Window, swizzle: int) -> Description:
     memory = box.memory
     assert isinstance(memory, GlobalMemory)
     origin, sizes = ([cast(value, int64) for value in values] for values in (box.origin, memory.shape))
-    position, inside = [as_expr(0, int64)] * len(origin), TRUE
+    position = [as_expr(0, int64)] * len(origin)
+    inside: Expr = TRUE
     for axis, (start, size) in enumerate(zip(origin, sizes, strict=True)):
         if axis not in box.axes:
             inside &= (start >= 0) & (start < size)

@@ -28,14 +28,14 @@ def _erf(x: Any) -> Any:
     return np.vectorize(math.erf, otypes=[np.float64])(x)
 
 
-def _flushed(x: Any) -> Any:
+def flushed(x: Any) -> Any:
     x = convert(x, float32)
     return np.where(np.abs(x) < np.finfo(np.float32).tiny, np.copysign(np.float32(0), x), x)
 
 
 def _approximate(name: str, exact: Callable[[Any], Any]) -> Operator:
     """The hardware's last bits are its own, but that it takes subnormals for zero is simulated."""
-    return Operator(f"approx_{name}", lambda x: _flushed(exact(_flushed(x).astype(np.float64)))[()])
+    return Operator(f"approx_{name}", lambda x: flushed(exact(flushed(x).astype(np.float64)))[()])
 
 
 def _extreme(choose: np.ufunc, negative: bool) -> Callable[[Any, Any], Any]:

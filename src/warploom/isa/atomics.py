@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 from warploom import dtypes as t
 from warploom.dtypes import DataType
 from warploom.ir.expr import TRUE, Element, Expr
+from warploom.ir.operators import flushed
 from warploom.isa.machine import Address, Blocked, Instruction, Machine, Writer
 
 ORDERS = ("relaxed", "acquire", "release", "acq_rel")
@@ -29,17 +30,13 @@ _TYPES = {
 }
 TYPES = tuple(_TYPES)
 
-_MEANINGS = {
+_MEANINGS: dict[str, Callable[..., np.ndarray]] = {
     "add": np.add,
     "min": np.minimum,
     "max": np.maximum,
     "exch": lambda old, value: value,
     "cas": lambda old, expected, value: np.where(old == expected, value, old),
 }
-
-
-def _flushed(x: np.ndarray) -> np.ndarray:
-    return np.where(np.abs(x) < np.finfo(x.dtype).tiny, np.copysign(0, x), x)
 
 
 @dataclass(eq=False)
@@ -124,7 +121,7 @@ class Atomic(Instruction):
 
     def _combine(self, *operands: np.ndarray) -> np.ndarray:
         meaning, numbers = _MEANINGS[self.kind], [data.view(self.dtype.numpy) for data in operands]
-        result = _flushed(meaning(*map(_flushed, numbers))) if self.flushes else meaning(*numbers)
+        result = flushed(meaning(*map(flushed, numbers))) if self.flushes else meaning(*numbers)
         return result.view(np.uint8)
 
     def run(self, warp: Machine) -> Iterator[Blocked]:

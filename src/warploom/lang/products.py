@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from warploom.dtypes import DataType, boolean
 from warploom.errors import CompileError
 from warploom.ir import tiles
 from warploom.isa.mma import sum_type
 from warploom.lang.context import constant_int, emit, expect, one_of
-from warploom.lang.values import Operand, RegisterTensor, common_shape, to_expr
-from warploom.lang.views import SharedTensor
+from warploom.lang.values import Bool, Operand, RegisterTensor, common_shape, to_expr
+from warploom.lang.views import Shaped, SharedTensor
 
+Factor = RegisterTensor | SharedTensor
 POLICIES = ("square", "row", "column")
 
 
@@ -41,7 +40,7 @@ class Accumulator:
         emit(tiles.Compute, self.tile.expr, self.tile.expr * to_expr(factors, self.dtype))
 
 
-def check_product(a: Any, b: Any, total: Any) -> None:
+def check_product(a: Shaped, b: Shaped, total: Shaped) -> None:
     shapes = [tuple(operand.shape) for operand in (a, b, total)]
     if {len(shape) for shape in shapes} not in ({2}, {3}):
         raise CompileError(f"a product takes three matrices, or three batches of them, not {a!r}, {b!r} and {total!r}")
@@ -57,9 +56,9 @@ def check_product(a: Any, b: Any, total: Any) -> None:
         raise CompileError(f"products of {a.dtype} are summed in {sum_type(a.dtype)}, not {total.dtype}")
 
 
-def emit_gemm(a: Any, b: Any, total: RegisterTensor, accumulate: Any, policy: str, mode: str) -> None:
+def emit_gemm(a: Factor, b: Factor, total: RegisterTensor, accumulate: Bool, policy: str, mode: str) -> None:
     operands = [expect(operand, (RegisterTensor, SharedTensor), name) for operand, name in ((a, "a"), (b, "b"))]
     check_product(a, b, total)
     operands = [operand.copy() if operand is total else operand for operand in operands]
-    a, b = (operand.whole if isinstance(operand, SharedTensor) else operand.expr for operand in operands)
-    emit(tiles.Gemm, total.expr, a, b, to_expr(accumulate, boolean), one_of(policy, "`policy`", POLICIES), mode)
+    left, right = (operand.whole if isinstance(operand, SharedTensor) else operand.expr for operand in operands)
+    emit(tiles.Gemm, total.expr, left, right, to_expr(accumulate, boolean), one_of(policy, "`policy`", POLICIES), mode)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from types import EllipsisType
+from typing import Protocol
 
 from warploom.dtypes import DataType, int64
 from warploom.errors import CompileError
@@ -16,6 +17,8 @@ from warploom.isa.tma import MAX_RANK
 from warploom.lang.context import axis_of, emit, expect, last_two_swapped, listed
 from warploom.lang.values import Int, RegisterTensor, Scalar, expand_key, index_expr, resolve_index
 from warploom.layout.shared import SharedLayout
+
+Index = Int | RegisterTensor | slice | EllipsisType
 
 
 @dataclass(frozen=True, repr=False)
@@ -59,7 +62,7 @@ def _spanned(
 
 def spanned_key(
     rank: int, offsets: Sequence[Int | RegisterTensor], shape: Sequence[int], dims: Sequence[int] | None
-) -> tuple[Any, ...]:
+) -> tuple[Index, ...]:
     """The index that takes a tile of this shape at `offsets`."""
     sizes = dict(zip(_spanned(rank, shape, offsets, dims), shape, strict=True))
     return tuple(slice(at, at + sizes[dim]) if dim in sizes else at for dim, at in enumerate(offsets))
@@ -78,10 +81,12 @@ class GlobalTensor:
 
     @property
     def dtype(self) -> DataType:
+        """The type of its elements."""
         return self.memory.dtype
 
     @property
     def shape(self) -> tuple[Int, ...]:
+        """A size is a Python integer if it is known when compiling."""
         return self._along_axes(self.memory.shape)
 
     @property
@@ -114,12 +119,13 @@ class GlobalTensor:
 
     @property
     def suits_tma(self) -> bool:
+        """Whether it is `aligned`, and has no more axes than a tensor map."""
         return self.aligned and len(self.memory.shape) <= MAX_RANK
 
     def __repr__(self) -> str:
         return f"a global {self.dtype} view with {len(self.axes)} axes"
 
-    def __getitem__(self, key: Any) -> GlobalTensor:
+    def __getitem__(self, key: Index | tuple[Index, ...]) -> GlobalTensor:
         origin, axes = list(self.origin), []
         for axis, item in zip(self.axes, expand_key(key, len(self.axes)), strict=True):
             if not isinstance(item, slice):
@@ -170,20 +176,23 @@ class SharedTensor:
 
     @property
     def dtype(self) -> DataType:
+        """The type of its elements."""
         return self.whole.dtype
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """Its sizes, which are constants."""
         return self.whole.shape
 
     @property
     def nbytes(self) -> int:
+        """What a copy to all of it moves, without any padding."""
         return math.prod(self.shape) * self.dtype.nbytes
 
     def __repr__(self) -> str:
         return f"a {self.dtype}{list(self.shape)} shared tile"
 
-    def __getitem__(self, key: Any) -> SharedTensor:
+    def __getitem__(self, key: Index | tuple[Index, ...]) -> SharedTensor:
         items = expand_key(key, len(self.shape))
         if any(item is None for item in items):
             raise CompileError("a shared tile cannot gain an axis: load it first")
@@ -227,6 +236,15 @@ class SharedTensor:
         memory.layout, memory.base.divisor, memory.pinned = layout, layout.alignment, True
 
 
-def same_type(source: Any, target: Any) -> None:
+class Shaped(Protocol):
+    """A tensor in any kind of memory."""
+
+    @property
+    def dtype(self) -> DataType: ...
+    @property
+    def shape(self) -> tuple[Int, ...]: ...
+
+
+def same_type(source: Shaped, target: Shaped) -> None:
     if source.dtype is not target.dtype:
         raise CompileError(f"cannot move {source!r} to {target!r}: convert it with `.to({target.dtype})` in registers")

@@ -73,15 +73,15 @@ class _Operand(Class):
 
     def place(self, step: Int) -> dict[str, Any]:
         """The arguments that say where the step's tile lies."""
-        rows = self.load.rows
-        place = {"src": self.source, "offsets": self.load.offsets(step), "dims": self.dims}
+        rows, offsets = self.load.rows, self.load.offsets(step)
+        place = {"src": self.source, "offsets": offsets, "dims": self.dims}
         if rows is None:
             return place
         if isinstance(rows, PageTable):
-            return {**place, **self._paged(rows, place["offsets"])}
+            return {**place, **self._paged(rows, offsets)}
         return {**place, "rows": rows if isinstance(rows, RegisterTensor) else rows(step)}
 
-    def _paged(self, table: PageTable, offsets: Any) -> dict[str, Any]:
+    def _paged(self, table: PageTable, offsets: Sequence[Int]) -> dict[str, Any]:
         if len(table.pages.shape) != 1 or len(offsets) != len(self.source.shape) - 1:
             raise CompileError(
                 "a paged load takes one row of a page table, and an offset for each axis of its view but the first"
