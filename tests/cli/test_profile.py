@@ -70,19 +70,24 @@ def test_a_full_log_is_reported_with_the_size_that_is_enough():
 @pytest.mark.parametrize("target", ["sm_80", "gfx942"])
 def test_a_long_log_keeps_its_order_through_groups_smaller_than_a_warp(target):
     class Alternating(wl.Script):
-        def __call__(self):
+        def __call__(self, laps: wl.int32):
             self.attrs.blocks, self.attrs.warps = 1, 2
-            for lap in range(4):
+            for lap in range(laps):
                 for _ in range(13 * lap):
                     self.sync()
+                for step in self.static_range(40):
+                    if step % 3 == 0 or lap > 4:
+                        self.sync()
                 with self.single_thread():
                     for _ in range(11 * lap):
                         with self.region("alone"):
                             pass
 
-    first, second = simulated(lambda device: Alternating()(), target)[1]
-    assert paths(first) == [name for lap in range(4) for name in ["other warps"] * 13 * lap + ["alone"] * 11 * lap]
-    assert paths(second) == ["other warps"] * 78
+    first, second = simulated(lambda device: Alternating()(4), target)[1]
+    assert paths(first) == [
+        name for lap in range(4) for name in ["other warps"] * (13 * lap + 14) + ["alone"] * 11 * lap
+    ]
+    assert paths(second) == ["other warps"] * (78 + 4 * 14)
     assert [each.start for each in second.intervals] == sorted({each.start for each in second.intervals})
 
 

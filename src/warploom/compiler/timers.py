@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -73,13 +73,14 @@ def add_timers(kernel: Kernel, grid: tuple[int, int, int], every: int, marks: in
 
 class _Log(Builder):
     """Beside busy tensor cores a store takes a hundred cycles to issue. So the lanes of a warp take turns to hold a
-    mark in their registers, and all store at once when each has one. Only in part of a warp is each stored at once."""
+    mark in their registers, and store them together now and then. Only in part of a warp is each stored at once."""
 
     def __init__(self, kernel: Kernel, grid: tuple[int, int, int], every: int, marks: int) -> None:
         super().__init__(kernel)
         self.logs, self.marks, self.lanes = Var("logs", int64, divisor=16), marks, kernel.target.warp_size
         self.count, self.first_held = Var("marks", int32), Var("first_held", int32)
         self.whole_warp = True
+        self.unchecked = 0  # the most marks, on any way here, since room was made
 
         x, y, z = kernel.block
         block = x + (y + z * grid[1]) * grid[0]
@@ -107,29 +108,31 @@ class _Log(Builder):
         self.store(self.entry(first), as_expr(position), self.watched & self.kernel.lane.equals(0))
 
     def mark(self, tag: Expr) -> None:
+        if self.unchecked == self.lanes // 2:
+            self.make_room()
         entry, lane, i = self.entry(tag), self.kernel.lane, index(2)
         if self.whole_warp:
-            self.emit(
-                core.Map(
-                    self.held[i], apply(op.SELECT, lane.equals(self.count % self.lanes), entry[i], self.held[i]), 2
-                )
-            )
-            self.flush(self.count, (self.count % self.lanes).equals(self.lanes - 1))
+            its_turn = lane.equals(self.count % self.lanes)
+            self.emit(core.Map(self.held[i], apply(op.SELECT, its_turn, entry[i], self.held[i]), 2))
+            self.unchecked += 1
         else:
             self.store(entry, self.count + HEADER, lane.equals(0) & (self.count < self.marks))
         self.emit(core.Assign(self.count, self.count + 1))
 
-    def flush(self, last: Expr, when: Expr = TRUE) -> None:
-        """Stores the marks that are held, up to the one of that number."""
-        own = last - last % self.lanes + self.kernel.lane
-        self.store(self.held, own + HEADER, when & (own >= self.first_held) & (own < self.marks))
+    def make_room(self) -> None:
+        """Leaves at least half of the lanes free."""
+        if self.whole_warp:
+            self.flush(self.count - self.first_held >= self.lanes // 2)
 
-    def flush_rest(self) -> None:
-        self.flush(self.count - 1, apply(op.LE, self.kernel.lane, (self.count - 1) % self.lanes))
+    def flush(self, when: Expr = TRUE) -> None:
+        own = self.first_held + (self.kernel.lane - self.first_held) % self.lanes
+        self.store(self.held, own + HEADER, when & (own < self.count) & (own < self.marks))
+        self.emit(core.Assign(self.first_held, apply(op.SELECT, when, self.count, self.first_held)))
+        self.unchecked = 0
 
     @contextmanager
     def in_part_of_a_warp(self) -> Iterator[None]:
-        self.flush_rest()
+        self.flush()
         self.whole_warp = False
         yield
         self.whole_warp = True
@@ -158,6 +161,8 @@ class _Timers(_Log):
         for statement in _regions_within_roles(block):
             self.span = statement.span
             match statement:
+                case _ if not any(map(_matters, core.walk([statement]))):
+                    self.block.append(statement)
                 case RegionMark(None):
                     regions -= 1
                     self.end()
@@ -170,7 +175,7 @@ class _Timers(_Log):
                 case core.Return():  # what is still open ends at the exit
                     self.note(EXIT, None)
                     self.note(COUNT, self.count)
-                    self.flush_rest()
+                    self.flush()
                     self.emit(statement)
                 case core.If(condition, then, otherwise):
                     self.emit(
@@ -179,21 +184,27 @@ class _Timers(_Log):
                         )
                     )
                 case core.Scope(body, group) if self.whole_warp and not group.is_whole(self.lanes):
-                    with self.in_part_of_a_warp() if any(map(_is_timed, core.walk(body))) else nullcontext():
+                    with self.in_part_of_a_warp():
                         self.emit(replace(statement, body=self.copied(body, regions)))
+                case core.Scope(body):
+                    self.emit(replace(statement, body=self.copied(body, regions)))
                 case core.Nested(body):
-                    inherited = regions if isinstance(statement, core.Scope) else 0
-                    self.emit(replace(statement, body=self.copied(body, inherited)))
+                    with self.into([]) as lap:
+                        self.make_room()
+                        self.copy(body, 0)
+                    self.emit(replace(statement, body=lap))
+                    self.make_room()
                 case mbarrier.BarrierWait(barrier):
                     self.wait(statement, self.barriers[barrier.memory], barrier.index)
-                case _ if type(statement) in WAITS:
-                    self.wait(statement, WAITS[type(statement)])
                 case _:
-                    self.block.append(statement)
+                    self.wait(statement, WAITS[type(statement)])
 
     def copied(self, block: Block, regions: int) -> Block:
+        """A block that a warp may skip."""
+        before = self.unchecked
         with self.into([]) as copied:
             self.copy(block, regions)
+        self.unchecked = max(before, self.unchecked)
         return copied
 
     def wait(self, statement: Statement, name: str, barrier: Expr | int = 0) -> None:
@@ -202,8 +213,9 @@ class _Timers(_Log):
         self.end()
 
 
-def _is_timed(statement: Statement) -> bool:
-    return isinstance(statement, (RegionMark, mbarrier.BarrierWait, *WAITS))
+def _matters(statement: Statement) -> bool:
+    jumps = core.Break, core.Continue, core.Return
+    return isinstance(statement, (RegionMark, mbarrier.BarrierWait, *jumps, *WAITS))
 
 
 def _regions_within_roles(block: Block) -> Block:
