@@ -109,6 +109,23 @@ def test_generate_gives_what_it_gave(options):
     assert (model.generate.__self__.cache is not None) == (not options)
 
 
+def test_a_recording_is_kept_until_the_model_changes():
+    peft = pytest.importorskip("peft")
+    model = wl.nn.speed_up(peft.get_peft_model(windowed(), peft.LoraConfig(target_modules=["q_proj"])).eval())
+
+    def cache():
+        scores(model, TOKENS)
+        return model.get_base_model().generate.__self__.cache
+
+    first = cache()
+    assert cache() is first
+    with model.disable_adapter():
+        assert (without := cache()) is not first
+    assert (last := cache()) is not without
+    model.lm_head.register_forward_hook(lambda *_: None)
+    assert cache() is not last
+
+
 def test_a_fast_model_can_be_copied_and_saved(tmp_path):
     model = wl.nn.speed_up(windowed())
     expected, twin = scores(model, TOKENS), copy.deepcopy(model)

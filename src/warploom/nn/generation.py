@@ -12,7 +12,7 @@ from itertools import chain
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from warploom.errors import ArgumentError, ArgumentTypeError, Error
@@ -75,7 +75,7 @@ class _Decoder:
         self.model, self.usual_length, self.fuse = model, usual_length, fuse
         self.turn = threading.RLock()  # calls from several threads would write to one cache
         self.cache: Any = None
-        self.made_for: object = None  # the sizes of the cache, and the addresses of the model's tensors
+        self.made_for: object = None  # the sizes of the cache, and the model's state
         self.graph: _Graph | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -108,8 +108,7 @@ class _Decoder:
 
         # Attention reads the whole cache, so it is no longer than it need be.
         length = self.usual_length if length <= self.usual_length else 1 << (length - 1).bit_length()
-        addresses = [tensor.data_ptr() for tensor in chain(self.model.parameters(), self.model.buffers())]
-        wanted = batch_size, length, addresses, torch.is_inference_mode_enabled()
+        wanted = batch_size, length, _recorded_state(self.model), torch.is_inference_mode_enabled()
         if wanted == self.made_for:
             self.cache.reset()
         else:
@@ -130,6 +129,23 @@ class _Decoder:
             return outputs
 
         return step
+
+
+def _recorded_state(model: nn.Module) -> list[object]:
+    """What a recording depends on: where tensors lie, and modules' own settings, such as hooks and active adapters."""
+
+    def summary(value: object) -> object:
+        if isinstance(value, dict):
+            return [(key, summary(each)) for key, each in value.items()]
+        if isinstance(value, list):
+            return list(map(summary, value))
+        if isinstance(value, Tensor):
+            return value.data_ptr()
+        return value if isinstance(value, int | float | str) else id(value)
+
+    kinds = dict | list | int | float | str
+    settings = (setting for module in model.modules() for setting in vars(module).items())
+    return [(name, summary(value)) for name, value in settings if isinstance(value, kinds) and value]
 
 
 class _Graph:
