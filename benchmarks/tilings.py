@@ -1,10 +1,10 @@
-"""How far the cost model's choice is from the best tiling, on layers of other models. Needs an H100.
+"""How far the cost model's choice is from the best plan, on layers of other models. Needs an H100.
 
 python benchmarks/tilings.py [dense] [int4] [fp8] [--shapes 60] [--seed 0] [--within 2] [--suite] [--json FILE]
 python benchmarks/tilings.py [dense] [int4] [fp8] --fit FILE...
 
-It times every tiling that the model expects within a factor `--within` of its choice. Several processes each compile
-and capture a share of the tilings, and take turns on the GPU. `--fit` needs no GPU: it prints the rates that best
+It times every plan that the model expects within a factor `--within` of its choice. Several processes each compile
+and capture a share of the plans, and take turns on the GPU. `--fit` needs no GPU: it prints the rates that best
 explain saved times.
 """
 
@@ -25,14 +25,16 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from rich.progress import track
+from scipy.optimize import least_squares
 
 import warploom as wl
 from warploom.cli.shapes import SHAPES
-from warploom.kernels import dense_common, fp8_operands, int4_common
-from warploom.ops import fp8, fp8_tilings, hopper, int4, int4_tilings
-from warploom.ops.costs import Menu, Rates
+from warploom.gemm.costs import Rates
+from warploom.gemm.plans import Layer, rounded
+from warploom.ops.api import as_product
+from warploom.ops.products import FP8_LINEAR
+from warploom.ops.routes import Prepared
 from warploom.runtime.timing import COLD_BYTES
-from warploom.targets import TARGETS
 
 # Hidden size, width of the fused QKV, and width of the MLP.
 MODELS = {
@@ -46,7 +48,6 @@ MODELS = {
     "Llama-3.2-1B": (2048, 3072, 8192),
 }
 E4M3 = torch.float8_e4m3fn
-H100 = TARGETS["sm_90a"]
 WORKERS = min(os.cpu_count() or 1, 16)
 GPU = multiprocessing.Lock()
 
@@ -68,37 +69,38 @@ class Memory:
         return pool[first : first + count].view(shape)
 
 
-def dense_call(take: Memory, m: int, n: int, k: int) -> Callable:
-    a, b = take(torch.float16, 1, m, k), take(torch.float16, 1, n, k)
-    return partial(hopper.hopper_product, a, b, None, a.new_empty(1, m, n), None, H100)
+def linear(x: torch.Tensor, weight: object) -> Prepared:
+    product, tensors, options = as_product(x, weight, None, None, None)
+    return product.prepare(tensors, None, options)
 
 
-def int4_call(take: Memory, m: int, n: int, k: int) -> Callable:
-    x, words = take(torch.float16, m, k), take(torch.int32, k // 128, n // 16, 256)
-    return partial(
-        int4.int4_product, x, words, take(torch.float16, k // 128, n, 2), None, None, x.new_empty(m, n), None
-    )
+def dense(take: Callable, m: int, n: int, k: int) -> Prepared:
+    return linear(take(torch.float16, m, k), take(torch.float16, n, k))
 
 
-def fp8_call(take: Memory, m: int, n: int, k: int) -> Callable:
+def int4(take: Callable, m: int, n: int, k: int) -> Prepared:
+    words, scales = take(torch.int32, k // 128, n // 16, 256), take(torch.float16, k // 128, n, 2)
+    return linear(take(torch.float16, m, k), wl.Int4Weight(words, scales, None, (n, k), 128, 128))
+
+
+def fp8(take: Callable, m: int, n: int, k: int) -> Prepared:
     x_scale, w_scale = take(torch.float32, k // 128, m + -m % 4).T[:m], take(torch.float32, wl.cdiv(n, 128), k // 128)
-    out = torch.empty(m, n, device="cuda", dtype=torch.bfloat16)
-    return partial(fp8.fp8_product, take(E4M3, m, k), x_scale, take(E4M3, n, k), w_scale, None, out, None)
+    return FP8_LINEAR.prepare((take(E4M3, m, k), x_scale, take(E4M3, n, k), w_scale), None, (torch.bfloat16,))
 
 
-class Kind(NamedTuple):
-    menu: Menu
-    call: Callable  # binds new operands; the result takes a tiling
-    suite: str
+# The call, its suite, and its table in `gemm/rates.toml`.
+KINDS = {"dense": (dense, "dense", "wgmma"), "int4": (int4, "w4a16", "packed"), "fp8": (fp8, "fp8", "promoted")}
 
 
-KINDS = {
-    "dense": Kind(hopper.menu(dense_common.Operands(wl.float16, wl.float16)), dense_call, "dense"),
-    "int4": Kind(
-        int4_tilings.menu(int4_common.Operands(wl.float16, wl.float16, 128, wl.float16), H100), int4_call, "w4a16"
-    ),
-    "fp8": Kind(fp8_tilings.menu(fp8_operands.Fp8Operands(wl.bfloat16)), fp8_call, "fp8"),
-}
+class Sample(NamedTuple):
+    layer: Layer
+    m: int
+    timed: list[int]  # places among the layer's plans
+    times: np.ndarray
+
+    def expected(self, rates: Rates) -> np.ndarray:
+        _, _, n, k = self.layer.problem.sizes
+        return self.layer.model.microseconds(1, rounded(self.m), n, k, rates)[self.timed]
 
 
 def draw(count: int, seed: int) -> list[tuple[int, int, int]]:
@@ -107,11 +109,11 @@ def draw(count: int, seed: int) -> list[tuple[int, int, int]]:
     return [(round(math.exp(rng.uniform(0, math.log(8192)))), *rng.choice(layers)) for _ in range(count)]
 
 
-def microseconds(calls: list[Callable], tiling: object) -> float:
+def microseconds(calls: list[Prepared], plan: object) -> float:
     graph, marks = torch.cuda.CUDAGraph(), [torch.cuda.Event(enable_timing=True) for _ in range(3)]
     graph.capture_begin(capture_error_mode="relaxed")
-    for call in calls:
-        call(tiling)
+    for layer, rows, tensors in calls:
+        layer.program(plan).run(rows, tensors)
     graph.capture_end()
     with GPU:
         for mark in marks:
@@ -127,56 +129,52 @@ def measure(cases: list[tuple[str, tuple]], within: float, worker: int) -> list[
     torch.cuda.set_stream(torch.cuda.Stream())
     take, results = Memory(), []
     for name, (m, n, k) in track(cases, "Timing", disable=worker > 0):
-        menu, bind, _ = KINDS[name]
-        costs = menu.microseconds(1, m, n, k, H100.sms, menu.rates)
-        own = [menu.tilings[at] for at in range(worker, len(costs), WORKERS) if costs[at] <= within * costs.min()]
-        sets = max(2, min(96, math.ceil(COLD_BYTES / np.dot(menu.sizes, (m * k, n * k, m * n))), 600 // costs.min()))
+        bind = partial(KINDS[name][0], take, m, n, k)
+        layer = bind().layer
+        costs = layer.microseconds(rounded(m))
+        own = [layer.plans[at] for at in range(worker, len(costs), WORKERS) if costs[at] <= within * costs.min()]
+        nbytes = np.dot(layer.model.sizes, (m * k, n * k, m * n))
         torch.cuda.empty_cache()
-        calls = [bind(take, m, n, k) for _ in range(int(sets) if own else 0)]
-        results += [{"kind": name, "shape": (m, n, k), "tiling": repr(t), "us": microseconds(calls, t)} for t in own]
+        calls = [bind() for _ in range(int(max(2, min(96, COLD_BYTES / nbytes, 600 / costs.min()))) if own else 0)]
+        results += [{"kind": name, "shape": (m, n, k), "plan": repr(p), "us": microseconds(calls, p)} for p in own]
         del calls
     return results
 
 
-def samples(name: str, results: list[dict]) -> list[tuple[tuple, list[int], np.ndarray]]:
-    """For each shape: the places in the menu of the tilings that were timed, and their times."""
-    places = {repr(tiling): at for at, tiling in enumerate(KINDS[name].menu.tilings)}
-    times = defaultdict(dict)
+def samples(name: str, results: list[dict]) -> list[Sample]:
+    times, found = defaultdict(dict), []
     for result in results:
-        if result["kind"] == name and result["tiling"] in places:
-            times[tuple(result["shape"])][places[result["tiling"]]] = result["us"]
-    return [(shape, list(known), np.array(list(known.values()))) for shape, known in times.items()]
+        if result["kind"] == name:
+            times[tuple(result["shape"])][result["plan"]] = result["us"]
+    for shape, known in times.items():
+        with wl.simulate("sm_90a"):
+            layer = KINDS[name][0](lambda dtype, *sizes: torch.empty(sizes, dtype=dtype), *shape).layer
+        timed = {at: known[repr(plan)] for at, plan in enumerate(layer.plans) if repr(plan) in known}
+        found.append(Sample(layer, shape[0], list(timed), np.array(list(timed.values()))))
+    return found
 
 
-def fit(menu: Menu, measured: list[tuple]) -> Rates:
-    """By Levenberg and Marquardt's method. The order of a shape's faster tilings matters more than their level."""
+def fit(start: Rates, measured: list[Sample]) -> Rates:
+    """The order of a shape's faster plans matters more than their level."""
 
     def errors(logs: np.ndarray) -> np.ndarray:
-        found = [0.02 * (logs - np.log(menu.rates))]
-        for shape, which, times in measured:
-            error = np.log(menu.microseconds(1, *shape, H100.sms, Rates(*np.exp(logs)))[which] / times)
-            weights = (times.min() / times) ** 4
+        found = [0.02 * (logs - np.log(start))]
+        for sample in measured:
+            error = np.log(sample.expected(Rates(*np.exp(logs))) / sample.times)
+            weights = (sample.times.min() / sample.times) ** 4
             found.append(3 * weights * (error - 0.8 * np.average(error, weights=weights)) / np.sqrt(weights.sum()))
         return np.concatenate(found)
 
-    logs, damping, unit = np.log(menu.rates), 0.1, np.eye(len(menu.rates))
-    for _ in track(range(30), "Fitting", transient=True):
-        error = errors(logs)
-        slopes = np.array([(errors(logs + 1e-4 * step) - error) / 1e-4 for step in unit])
-        trial = logs - np.linalg.solve(slopes @ slopes.T + damping * unit, slopes @ error)
-        logs, damping = (trial, damping / 3) if np.sum(errors(trial) ** 2) < np.sum(error**2) else (logs, damping * 10)
+    logs = least_squares(errors, np.log(start), max_nfev=40).x
     return Rates(*(float(f"{rate:.3g}") for rate in np.exp(logs)))
 
 
-def summary(menu: Menu, measured: list[tuple], rates: Rates) -> str:
-    losses = [
-        times[menu.microseconds(1, *shape, H100.sms, rates)[which].argmin()] / times.min()
-        for shape, which, times in measured
-    ]
-    timed = statistics.mean(len(which) for _, which, _ in measured)
+def summary(measured: list[Sample], rates: Rates) -> str:
+    losses = [sample.times[sample.expected(rates).argmin()] / sample.times.min() for sample in measured]
+    timed = statistics.mean(len(sample.timed) for sample in measured)
     return (
         f"chosen / best is {statistics.geometric_mean(losses):.3f}, at worst {max(losses):.2f}, "
-        f"over {len(losses)} shapes with {timed:.0f} of {len(menu.tilings)} tilings timed for each"
+        f"over {len(losses)} shapes with {timed:.0f} of {len(measured[0].layer.plans)} plans timed for each"
     )
 
 
@@ -195,18 +193,19 @@ def main() -> None:
     else:
         cases = [(name, shape) for name in options.kinds for shape in draw(options.shapes, options.seed)]
         for name in options.kinds * options.suite:
-            cases += [(name, shape) for group in SHAPES[KINDS[name].suite].values() for shape in group]
+            cases += [(name, shape) for group in SHAPES[KINDS[name][1]].values() for shape in group]
         with multiprocessing.get_context("fork").Pool(WORKERS) as pool:
             shares = pool.map(partial(measure, cases, options.within), range(WORKERS), chunksize=1)
         results = [result for share in shares for result in share]
     if options.json:
         options.json.write_text(json.dumps(results))
     for name in options.kinds:
-        menu, measured = KINDS[name].menu, samples(name, results)
-        print(f"{name}: {summary(menu, measured, menu.rates)}")
+        measured, table = samples(name, results), KINDS[name][2]
+        print(f"{name}: {summary(measured, Rates.fitted(table))}")
         if options.fit:
-            rates = fit(menu, measured)
-            print(f"{rates}\nwith which {summary(menu, measured, rates)}")
+            rates = fit(Rates.fitted(table), measured)
+            print(f"[{table}]", *(f"{key} = {rate}" for key, rate in rates._asdict().items()), sep="\n")
+            print(f"With these, {summary(measured, rates)}")
 
 
 if __name__ == "__main__":

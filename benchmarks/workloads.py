@@ -11,9 +11,13 @@ from typing import Any, NamedTuple
 import torch
 
 import warploom as wl
-from warploom.ops import choices
+from warploom.gemm.loops.base import Plan
+from warploom.gemm.plans import SHORTLIST
+from warploom.ops.api import as_product
+from warploom.ops.products import FP8_LINEAR, MATMUL
+from warploom.ops.routes import Prepared
+from warploom.quant import Weight
 from warploom.runtime.arguments import target_of
-from warploom.runtime.modes import INTERCEPTOR, setting
 from warploom.targets import MAIN_TARGETS
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -51,29 +55,35 @@ def _halves(*shape: int) -> torch.Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(0)).half()
 
 
-def dense(m: int, n: int, k: int) -> object:
-    return wl.linear(_halves(m, k), _halves(n, k))
+def _linear(x: torch.Tensor, weight: Weight) -> Prepared:
+    product, tensors, options = as_product(x, weight, None, None, None)
+    return product.prepare(tensors, None, options)
 
 
-def batched(m: int, n: int, k: int) -> object:
-    return wl.matmul(_halves(2, m, k), _halves(2, k, n))
+def dense(m: int, n: int, k: int) -> Prepared:
+    return _linear(_halves(m, k), _halves(n, k))
 
 
-def batched_along_k(m: int, n: int, k: int) -> object:
-    return wl.matmul(_halves(2, m, k), _halves(2, n, k).mT)
+def batched(m: int, n: int, k: int) -> Prepared:
+    return MATMUL.prepare((_halves(2, m, k), _halves(2, k, n)), None, (None,))
 
 
-def int4(m: int, n: int, k: int) -> object:
-    return wl.linear(_halves(m, k), wl.quantize(_halves(n, k), "int4", group_size=128))
+def batched_along_k(m: int, n: int, k: int) -> Prepared:
+    return MATMUL.prepare((_halves(2, m, k), _halves(2, n, k).mT), None, (None,))
 
 
-def fp8(m: int, n: int, k: int) -> object:
-    return wl.linear(_halves(m, k), wl.quantize(_halves(n, k), "fp8"))
+def int4(m: int, n: int, k: int) -> Prepared:
+    return _linear(_halves(m, k), wl.quantize(_halves(n, k), "int4", group_size=128))
 
 
-def fp8_scaled_by_rows(m: int, n: int, k: int) -> object:
+def fp8(m: int, n: int, k: int) -> Prepared:
+    return _linear(_halves(m, k), wl.quantize(_halves(n, k), "fp8"))
+
+
+def fp8_scaled_by_rows(m: int, n: int, k: int) -> Prepared:
     x, w = (_halves(rows, k).to(torch.float8_e4m3fn) for rows in (m, n))
-    return wl.fp8_linear(x, torch.ones(m, k // 128), w, torch.ones(n // 128, k // 128))
+    tensors = x, torch.ones(m, k // 128), w, torch.ones(n // 128, k // 128)
+    return FP8_LINEAR.prepare(tensors, None, (torch.bfloat16,))
 
 
 def flatmm(m: int, n: int, k: int) -> object:
@@ -107,22 +117,20 @@ PRODUCTS = (
     (fp8, 8, 128, 4096, "sm_90a", 132),
     *((fp8, 24, 72, 1024, target, 2) for target in ("sm_80", "sm_100a", "gfx942")),
     (fp8_scaled_by_rows, 72, 128, 2048, "sm_90a", 2),
-    *((flatmm, 24, 128, 1024, target, 2) for target in ("sm_90a", "gfx942")),
 )
 
 
 def library(shortlists: bool) -> Iterator[Workload]:
-    """With `shortlists`, in each configuration that tuning would try, and not only in the cost model's favourite."""
+    """With `shortlists`, in each plan that tuning would try, and not only in the cost model's favourite."""
     for product, m, n, k, target, sms in PRODUCTS:
-        run, offered = partial(product, m, n, k), []
-        if shortlists:
-            with wl.simulate(target, sms=sms), setting(choices._OFFERED, offered):
-                with setting(INTERCEPTOR, lambda call: None):
-                    run()
-        for choice in offered or [None]:
-            yield Workload(f"{product.__name__} {m}x{n}x{k}", target, sms, partial(_configured, run, choice))
+        with wl.simulate(target, sms=sms):
+            layer, rows, _ = product(m, n, k)
+        for plan in layer.ranked(rows)[: SHORTLIST if shortlists else 1]:
+            yield Workload(f"{product.__name__} {m}x{n}x{k}", target, sms, partial(_run, plan, product, m, n, k))
+    for target in "sm_90a", "gfx942":
+        yield Workload("flatmm 24x128x1024", target, 2, partial(flatmm, 24, 128, 1024))
 
 
-def _configured(run: Callable[[], object], choice: str | None) -> None:
-    with setting(choices.WANTED, choice):
-        run()
+def _run(plan: Plan, product: Callable[..., Prepared], *sizes: int) -> None:
+    layer, rows, tensors = product(*sizes)
+    layer.program(plan).run(rows, tensors)

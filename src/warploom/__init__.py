@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from warploom import layout, nn, pipeline
+from warploom import compat, layout, nn, pipeline
 from warploom.dtypes import (
     bfloat16,
     boolean,
@@ -37,8 +37,8 @@ from warploom.errors import (
 from warploom.lang.builtins import Class
 from warploom.lang.values import Bool, Float, Int, RegisterTensor, Scalar, cdiv
 from warploom.lang.views import SharedTensor
-from warploom.nn import convert_model, from_pretrained, parallelize_model, quantize_model, warm_up
-from warploom.ops import compat, fp8_linear, linear, matmul, tuning
+from warploom.nn import convert_model, from_pretrained, parallelize_model, quantize_model, speed_up, warm_up
+from warploom.ops import fp8_linear, linear, matmul, tuning
 from warploom.quant import Fp8Weight, Int4Weight, load_weight, quantize, save_weight
 from warploom.runtime.modes import dependent_launch, simulate
 from warploom.runtime.script import Script, autotune
@@ -102,6 +102,7 @@ __all__ = [
     "quantize_model",
     "save_weight",
     "simulate",
+    "speed_up",
     "tuning",
     "uint4",
     "uint8",

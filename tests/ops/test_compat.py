@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import guards
 import pytest
 import torch
 from library import assert_matches, assert_sound
@@ -10,16 +11,8 @@ from library import assert_matches, assert_sound
 import warploom as wl
 from warploom.compiler.banks import bank_conflicts
 from warploom.runtime.arguments import target_of
-from warploom.targets import MAIN_TARGETS
 
 SHUFFLE = json.loads((Path(__file__).parents[1] / "data" / "isa" / "flatmm_shuffle.json").read_text())
-
-
-@pytest.fixture(params=[*MAIN_TARGETS, pytest.param("cuda", marks=pytest.mark.gpu)])
-def device(request):
-    torch.manual_seed(0)
-    with wl.simulate("sm_90a" if request.param == "cuda" else request.param, sms=4):
-        yield torch.device("cuda:0" if request.param == "cuda" else "cpu")
 
 
 def test_batched_takes_n_from_b(device):
@@ -27,7 +20,7 @@ def test_batched_takes_n_from_b(device):
     result, out = wl.compat.gemm_batched_fp16(a, b), torch.empty(2, 3, 20, 9, device=device)
     assert result.dtype == torch.float32
     assert_matches(result, a.double() @ b.double().mT)
-    assert wl.compat.gemm_batched_fp16(a, b, out) is out and torch.equal(out, result)
+    assert torch.equal(guards.guarded(wl.compat.gemm_batched_fp16, a, b, out=out), result)
 
 
 def test_batched_refuses_bad_arguments():
@@ -59,7 +52,11 @@ CPU = torch.device("cpu")
 
 def flatmm_case(m, n, k, device=CPU):
     """The arguments and the result. Whole numbers and powers of two make it exact."""
-    fp8 = torch.float8_e4m3fnuz if target_of(device).name == "gfx942" else torch.float8_e4m3fn
+    fp8 = (
+        torch.float8_e4m3fnuz
+        if target_of(torch.empty(0, device=device).device).name == "gfx942"
+        else torch.float8_e4m3fn
+    )
     x, w = (torch.randint(-3, 4, (rows, k)).float() for rows in (m, n))
     x_scale, w_scale = (2.0 ** torch.randint(-2, 2, (k // 128, rows)) for rows in (m, n // 128))
     expected = (x * x_scale.T.repeat_interleave(128, 1)) @ (w * torch.kron(w_scale, torch.ones(128, 128)).T).T
@@ -70,8 +67,7 @@ def flatmm_case(m, n, k, device=CPU):
 @pytest.mark.parametrize("shape", [(1, 256, 128), (20, 256, 256), (70, 256, 384), (0, 256, 128)])
 def test_flatmm(device, shape):
     arguments, expected = flatmm_case(*shape, device)
-    assert wl.compat.flatmm_a8w8_blockscale(*arguments) is arguments[-1]
-    assert torch.equal(arguments[-1], expected)
+    assert torch.equal(guards.guarded(wl.compat.flatmm_a8w8_blockscale, *arguments[:-1], out=arguments[-1]), expected)
 
 
 @pytest.mark.parametrize("m", [1, 20, 70])

@@ -2,45 +2,60 @@
 
 import random
 
+import guards
 import pytest
 import torch
 import torch.nn.functional as F
 from library import assert_matches, assert_sound
 
 import warploom as wl
-from warploom.targets import MAIN_TARGETS, TARGETS
+from warploom.runtime.modes import SIMULATION
+from warploom.targets import TARGETS
 
 ACTIVATIONS = {None: lambda x: x, "relu": F.relu, "gelu": F.gelu, "silu": F.silu}
 
 
-@pytest.fixture(params=[*MAIN_TARGETS, pytest.param("cuda", marks=pytest.mark.gpu)])
-def randn(request):
-    """Makes seeded operands for a GPU, real or simulated. Two multiprocessors make persistent kernels loop."""
-    generator, real = torch.Generator().manual_seed(0), request.param == "cuda"
-
+@pytest.fixture
+def randn(device):
     def make(*shape, dtype=torch.bfloat16):
-        return torch.randn(shape, generator=generator).to("cuda" if real else "cpu", dtype)
+        return torch.randn(shape).to(device, dtype)
 
-    with wl.simulate("sm_90a" if real else request.param, sms=2) as simulation:
-        make.launched = simulation.launched
-        yield make
+    make.launched = SIMULATION.get().launched
+    return make
 
 
 def check_matmul(a, b, **options):
-    assert_matches(wl.matmul(a, b, **options), a.double() @ b.double())
+    assert_matches(guards.matmul(a, b, **options), a.double() @ b.double())
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 1), (1, 200, 520), (16, 64, 64), (77, 136, 200), (300, 264, 72), (5, 3, 7)])
 def test_any_sizes(randn, shape):
     m, n, k = shape
-    check_matmul(randn(m, k), randn(n, k).T)
+    check_matmul(randn(m, k), randn(n, k).T, out=randn(m, n))
+
+
+@pytest.mark.parametrize("shape", [(1, 131, 77), (70, 133, 67), (136, 5, 259)])
+def test_ragged_rows_in_aligned_strides(randn, shape):
+    m, n, k = shape
+    check_matmul(guards.in_aligned_rows(randn(m, k)), guards.in_aligned_rows(randn(n, k)).T)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("m", "n"), [(2000, 4099), (1, 50257)])
+def test_a_large_ragged_output_keeps_its_neighbours(m, n):
+    check_matmul(torch.randn(m, 256, device="cuda").bfloat16(), torch.randn(n, 256, device="cuda").bfloat16().T)
+
+
+def test_rows_and_batches_that_repeat(randn):
+    check_matmul(randn(1, 72).expand(70, 72), randn(1, 72).expand(40, 72).T)
+    check_matmul(randn(128, 136).expand(2, 128, 136), randn(2, 136, 128))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("out_dtype", [None, torch.float32])
 def test_types(randn, dtype, out_dtype):
     a, b = randn(40, 96, dtype=dtype), randn(72, 96, dtype=dtype).T
-    out = wl.matmul(a, b, out_dtype=out_dtype)
+    out = guards.matmul(a, b, out_dtype=out_dtype)
     assert out.dtype == (out_dtype or dtype)
     assert_matches(out, a.double() @ b.double())
 
@@ -58,7 +73,7 @@ def test_views_touch_nothing_outside_themselves(randn, window):
         return whole, whole[:, window].copy_(randn(rows, 40))
 
     (_, x), (_, w), (around, out) = surrounded(9), surrounded(40), surrounded(9)
-    assert wl.linear(x, w, out=out) is out
+    assert guards.linear(x, w, out=out) is out
     assert_matches(out, x.double() @ w.double().T)
     assert around.isnan().sum() == around.numel() - out.numel()
 
@@ -88,7 +103,7 @@ def test_shapes_broadcast_as_in_torch(randn, a, b):
 def test_bias_and_activation(randn, activation):
     x, w, bias = randn(2, 9, 64), randn(72, 64) / 8, randn(72)
     expected = ACTIVATIONS[activation](F.linear(x.double(), w.double(), bias.double()))
-    assert_matches(wl.linear(x, w, bias, activation=activation, out_dtype=torch.float32), expected)
+    assert_matches(guards.linear(x, w, bias, activation=activation, out_dtype=torch.float32), expected)
 
 
 @pytest.mark.parametrize("rows", [(0,), (2, 0)])
@@ -102,8 +117,8 @@ def test_no_rows_launch_nothing(randn, rows):
 
 def test_an_empty_sum_is_zero(randn):
     bias = randn(8)
-    assert torch.equal(wl.linear(randn(3, 0), randn(8, 0), bias), bias.expand(3, 8))
-    assert not wl.matmul(randn(3, 0), randn(0, 8), out=randn(3, 8)).any()
+    assert torch.equal(guards.linear(randn(3, 0), randn(8, 0), bias), bias.expand(3, 8))
+    assert not guards.matmul(randn(3, 0), randn(0, 8), out=randn(3, 8)).any()
 
 
 @pytest.mark.parametrize("start", [0, 1], ids=["aligned", "misaligned"])
@@ -118,7 +133,7 @@ def test_the_machine_code_uses_the_best_matrix_instruction(target):
     best = {"sm_90a": "HGMMA", "sm_100a": "UTCHMMA"}.get(target, "v_mfma" if target.startswith("gfx") else "HMMA")
     x, w = torch.randn(130, 72).half(), torch.randn(136, 72).half()
     with wl.simulate(target, sms=2) as simulation:
-        assert_matches(wl.linear(x, w), x.double() @ w.double().T)
+        assert_matches(guards.linear(x, w), x.double() @ w.double().T)
     assert_sound(*simulation.launched, best)
 
 
@@ -167,6 +182,6 @@ def test_large_random_products_are_as_accurate_as_cublas_and_repeat(seed):
     for m, n, k in [(4**seed * 16, 4096, 8192), *((rng.randint(1, 3000) for _ in range(3)) for _ in range(3))]:
         dtype = rng.choice([torch.float16, torch.bfloat16])
         x, w = (torch.randn(rows, -(-k // 8) * 8, device="cuda", dtype=dtype) for rows in (m, n))
-        exact, out = x.double() @ w.double().T, wl.linear(x, w)
+        exact, out = x.double() @ w.double().T, guards.linear(x, w)
         assert (out - exact).norm() <= 1.1 * (x @ w.T - exact).norm(), (m, n, k)
-        assert all(torch.equal(out, wl.linear(x, w)) for _ in range(5))
+        assert all(torch.equal(out, guards.linear(x, w)) for _ in range(5))

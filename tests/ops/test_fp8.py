@@ -1,5 +1,6 @@
 """`wl.fp8_linear`, and `wl.linear` with an `Fp8Weight`: the same tests on every target."""
 
+import guards
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,7 +8,7 @@ from checkpoints import FP8_NAMES, read_layer
 from library import assert_matches
 
 import warploom as wl
-from warploom.ops import fp8
+from warploom.gemm.formats.fp8 import QuantizeActivations
 from warploom.targets import MAIN_TARGETS, TARGETS
 
 E4M3 = torch.float8_e4m3fn
@@ -28,8 +29,15 @@ def reference(x, x_scale, w, w_scale):
     return scaled(x, x_scale) @ scaled(w, w_scale.repeat_interleave(128, 0)[: len(w)]).T
 
 
+def quantized(x):
+    codes = torch.empty(x.shape, dtype=E4M3, device=x.device)
+    scales = torch.empty(wl.cdiv(x.shape[1], 128), len(x), device=x.device).T
+    QuantizeActivations()(x, codes, scales)
+    return codes, scales
+
+
 def check(*arguments, **options):
-    out = wl.fp8_linear(*arguments, **options)
+    out = guards.fp8_linear(*arguments, **options)
     assert torch.equal(out, reference(*arguments).to(out.dtype))
     return out
 
@@ -44,6 +52,11 @@ def test_any_sizes(device, shape):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 def test_output_types(device, dtype):
     assert check(*operands(40, 72, 256, device), out_dtype=dtype).dtype == dtype
+
+
+def test_ragged_rows_in_aligned_strides(device):
+    x, x_scale, w, w_scale = operands(21, 133, 141, device)
+    check(guards.in_aligned_rows(x), x_scale, guards.in_aligned_rows(w), w_scale)
 
 
 def test_scales_with_any_strides(device):
@@ -80,7 +93,7 @@ def test_every_code_keeps_its_value(device):
     codes, ones = codes.view(E4M3), torch.ones(256, 16, device=device)
     for x, w in (codes, ones[:8].to(E4M3)), (ones[:8].to(E4M3), codes):
         arguments = x, ones[: len(x), :1], w, ones[: wl.cdiv(len(w), 128), :1]
-        out = wl.fp8_linear(*arguments, out_dtype=torch.float32)
+        out = guards.fp8_linear(*arguments, out_dtype=torch.float32)
         torch.testing.assert_close(out, reference(*arguments).float(), rtol=0, atol=0, equal_nan=True)
 
 
@@ -88,14 +101,14 @@ def test_blocks_are_summed_in_fp32(device):
     x, w = torch.zeros(1, 384, device=device), torch.ones(8, 384, device=device)
     x[0, ::128] = torch.tensor([1.0, 1.0, -1.0])
     x_scale = torch.tensor([[2.0**22, 1.0, 2.0**22]], device=device)
-    assert wl.fp8_linear(x.to(E4M3), x_scale, w.to(E4M3), torch.ones_like(x_scale)).eq(1).all()
+    assert guards.fp8_linear(x.to(E4M3), x_scale, w.to(E4M3), torch.ones_like(x_scale)).eq(1).all()
 
 
 @pytest.mark.parametrize(("dtype", "k"), [(torch.bfloat16, 384), (torch.float16, 141)])
 def test_quantised_activations(device, dtype, k):
     x = (torch.randn(19, k) * torch.logspace(-3, 3, 19)[:, None]).to(device, dtype)
     x[3, :128] = 0
-    codes, scales = fp8.quantize_activations(x)
+    codes, scales = quantized(x)
     largest = F.pad(x.float(), (0, -k % 128)).view(19, -1, 128).abs().amax(-1)
     torch.testing.assert_close(scales, largest / 448, rtol=1e-6, atol=1e-37)
     # Half a step of e4m3, which is fixed among the subnormals.
@@ -106,14 +119,14 @@ def test_quantised_activations(device, dtype, k):
 def test_blocks_of_zeros_stay_finite(device):
     x, w = torch.randn(4, 256, device=device).bfloat16(), torch.randn(136, 256, device=device)
     x[1], x[2, :128], w[128:] = 0, 0, 0
-    out = wl.linear(x, wl.quantize(w, "fp8"))
+    out = guards.linear(x, wl.quantize(w, "fp8"))
     assert out.isfinite().all() and not out[1].any() and not out[:, 128:].any()
 
 
 def test_a_nan_spoils_only_its_own_row(device):
     x = torch.randn(3, 256, device=device).bfloat16()
     x[1, 130] = torch.nan
-    out = wl.linear(x, wl.quantize(torch.randn(16, 256, device=device), "fp8"))
+    out = guards.linear(x, wl.quantize(torch.randn(16, 256, device=device), "fp8"))
     assert out[1].isnan().all() and out[::2].isfinite().all()
 
 
@@ -121,8 +134,8 @@ def test_a_nan_spoils_only_its_own_row(device):
 def test_bias_and_activation(device, m, activation):
     x, bias = torch.randn(m, 272, device=device).bfloat16(), torch.randn(136, device=device).bfloat16()
     weight = wl.quantize(torch.randn(136, 272, device=device) / 16, "fp8")
-    product = reference(*fp8.quantize_activations(x), weight.values, weight.scales)
-    assert_matches(wl.linear(x, weight, bias, activation=activation), getattr(F, activation)(product + bias))
+    product = reference(*quantized(x), weight.values, weight.scales)
+    assert_matches(guards.linear(x, weight, bias, activation=activation), getattr(F, activation)(product + bias))
 
 
 @pytest.mark.parametrize("name", FP8_NAMES)
@@ -131,7 +144,7 @@ def test_checkpoints(device, name):
     weight = wl.load_weight(tensors, config).to(device)
     x = torch.eye(weight.shape[1], dtype=torch.bfloat16, device=device)[::11]
     assert torch.equal(weight.dequantize(expected.dtype).cpu(), expected)
-    assert_matches(wl.linear(x, weight, out_dtype=torch.float32), weight.dequantize(torch.float64).T[::11])
+    assert_matches(guards.linear(x, weight, out_dtype=torch.float32), weight.dequantize(torch.float64).T[::11])
 
 
 @pytest.mark.parametrize(
@@ -159,17 +172,17 @@ def test_bad_arguments_are_refused_before_anything_is_written(position, spoil, e
 def test_other_targets(target):
     x, weight = torch.randn(20, 272).bfloat16(), wl.quantize(torch.randn(136, 272), "fp8")
     with wl.simulate(target):
-        assert_matches(wl.linear(x, weight), reference(*fp8.quantize_activations(x), weight.values, weight.scales))
+        assert_matches(guards.linear(x, weight), reference(*quantized(x), weight.values, weight.scales))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("m", [4, 128, 1024])
 def test_error_is_that_of_scaled_mm(m):
-    x, x_scale = fp8.quantize_activations(torch.randn(m, 7168, device="cuda").bfloat16())
+    x, x_scale = quantized(torch.randn(m, 7168, device="cuda").bfloat16())
     weight = wl.quantize(torch.randn(2048, 7168, device="cuda"), "fp8")
     expected = reference(x, x_scale, weight.values, weight.scales)
     for dtype in torch.bfloat16, torch.float32:
-        ours = wl.fp8_linear(x, x_scale, weight.values, weight.scales, out_dtype=dtype)
+        ours = guards.fp8_linear(x, x_scale, weight.values, weight.scales, out_dtype=dtype)
         theirs = torch._scaled_mm(x, weight.values.T, x_scale, weight.scales.T, out_dtype=dtype)
         assert (ours - expected).norm() <= 1.1 * (theirs - expected).norm()
 
@@ -200,4 +213,5 @@ def test_offsets_past_32_bits():
     x, x_scale, w, w_scale = operands(3, 16, 128, "cuda")
     far = torch.empty((1 << 31) + 256, dtype=E4M3, device="cuda")
     for start in 0, 1:
-        check(far.as_strided(x.shape, (1 << 30, 1), start).copy_(x), x_scale, w, w_scale)
+        out = wl.fp8_linear(far.as_strided(x.shape, (1 << 30, 1), start).copy_(x), x_scale, w, w_scale)
+        assert torch.equal(out, reference(x, x_scale, w, w_scale).to(out.dtype))

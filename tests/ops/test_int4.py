@@ -1,5 +1,6 @@
 """`wl.linear` with an `Int4Weight`: the same tests on every target."""
 
+import guards
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,10 +8,7 @@ from checkpoints import INT4_NAMES, read_layer
 from library import assert_matches, whole_int4
 
 import warploom as wl
-from warploom.ops.int4 import describe, int4_product
-from warploom.ops.int4_tilings import menu
 from warploom.quant.int4 import Int4Codes
-from warploom.runtime.arguments import target_of
 from warploom.targets import MAIN_TARGETS, TARGETS
 
 
@@ -19,7 +17,7 @@ def integers(*shape, device, dtype=torch.float16):
 
 
 def check(x, weight, **options):
-    out = wl.linear(x, weight, **options)
+    out = guards.linear(x, weight, **options)
     assert torch.equal(out, (x.double() @ weight.dequantize(torch.float64).T).to(out.dtype))
 
 
@@ -29,6 +27,18 @@ def check(x, weight, **options):
 )
 def test_any_sizes_and_groups(device, m, n, k, group):
     check(integers(m, k, device=device), whole_int4(n, k, group).to(device))
+
+
+def test_a_weight_that_is_a_cut_of_a_wider_one(device):
+    whole = whole_int4(80, 256, 64).to(device)
+    cut = wl.Int4Weight(whole.words[:, 2:4], whole.scales[:, 32:64], None, (32, 256), 64, 64)
+    for m in 3, 40:
+        x = integers(m, 256, device=device)
+        assert torch.equal(guards.linear(x, cut), guards.linear(x, whole)[:, 32:64])
+
+
+def test_ragged_rows_in_aligned_strides(device):
+    check(guards.in_aligned_rows(integers(37, 131, device=device)), whole_int4(77, 131).to(device))
 
 
 @pytest.mark.gpu
@@ -65,10 +75,9 @@ def test_partial_sums_stay_in_fp32_however_k_is_divided(device):
     weight = Int4Codes(codes, torch.ones(64, 32).half(), torch.full((64, 32), 8).byte(), 128).pack().to(device)
     x, out = torch.full((1, 4096), 256, device=device).half(), torch.empty(1, 64, device=device).half()
     x[0, -1] = 255
-    choices = menu(describe(x, weight.words, weight.scales, None, out, None), target_of(x.device)).tilings
-    for choice in {(kind, t.slices, t.splits): (kind, t) for kind, t in reversed(choices)}.values():
-        int4_product(x, weight.words, weight.scales, None, None, out.zero_(), None, choice)
-        assert out.eq(1).all(), choice
+    plans = guards.Plans.of_linear(x, weight, out)
+    for plan in {(p.loop, p.tiling.k, p.tiling.splits): p for p in reversed(plans.ranked)}.values():
+        assert plans.run(plan).eq(1).all(), plan
 
 
 @pytest.mark.parametrize("name", INT4_NAMES)
@@ -77,9 +86,9 @@ def test_checkpoints_times_the_identity(device, name):
     weight, bias = wl.load_weight(tensors, config).to(device), tensors.get("bias")
     rows = slice(None, None, 1 if device == "cuda" or "zero0" in name or "bias" in name else 23)
     x = torch.eye(weight.shape[1], dtype=expected.dtype, device=device)[rows]
-    assert torch.equal(wl.linear(x, weight).cpu(), expected.T[rows])
+    assert torch.equal(guards.linear(x, weight).cpu(), expected.T[rows])
     if bias is not None:
-        assert_matches(wl.linear(x[:5], weight, bias.to(device)).cpu(), expected.double().T[rows][:5] + bias)
+        assert_matches(guards.linear(x[:5], weight, bias.to(device)).cpu(), expected.double().T[rows][:5] + bias)
 
 
 @pytest.mark.parametrize(("m", "activation"), [(3, "silu"), (70, "gelu")])
@@ -87,7 +96,7 @@ def test_bias_and_activation(device, m, activation):
     x, bias = torch.randn(m, 256, device=device).half() / 64, torch.randn(136, device=device).half()
     weight = whole_int4(136, 256).to(device)
     expected = getattr(F, activation)(x.double() @ weight.dequantize(torch.float64).T + bias)
-    assert_matches(wl.linear(x, weight, bias, activation=activation), expected)
+    assert_matches(guards.linear(x, weight, bias, activation=activation), expected)
 
 
 @pytest.mark.parametrize("target", sorted(set(TARGETS) - set(MAIN_TARGETS)))

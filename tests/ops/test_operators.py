@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import warploom as wl
-from warploom.ops import choices, replay
-from warploom.runtime import cache, timing
+from warploom.ops.api import as_product
+from warploom.runtime import cache, tuner
 
 KINDS = ["dense", "int4", "fp8"]
 K = 256
@@ -110,7 +110,7 @@ def test_operands_on_two_devices_are_refused():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", KINDS)
-def test_tuning_measures_once_and_is_remembered(kind, monkeypatch, tmp_path):
+def test_tuning_measures_once_and_is_remembered(kind, monkeypatch, tmp_path, fresh_layers):
     monkeypatch.setenv("WARPLOOM_CACHE_DIR", str(tmp_path))
     w, x = weight(kind, "cuda", 2048, 2048), randn(24, 2048, device="cuda")
     untuned = wl.linear(x, w, out_dtype=torch.float32)
@@ -120,14 +120,33 @@ def test_tuning_measures_once_and_is_remembered(kind, monkeypatch, tmp_path):
     assert len(cache.winners()) == 1
     torch.testing.assert_close(tuned, untuned, rtol=1e-3, atol=2e-2)
 
-    monkeypatch.delattr(timing, "compare")
-    replay.forget()
+    monkeypatch.delattr(tuner, "fastest")
+    fresh_layers()
     with wl.tuning():
         assert torch.equal(wl.linear(x, w, out_dtype=torch.float32), tuned)
 
 
-def test_a_winner_that_no_longer_exists_gives_way_to_the_favourite():
-    assert choices.pick([1, 2, 3]) == 1
-    for wanted, expected in ("3", 3), ("4", 1):
-        with wl.runtime.modes.setting(choices.WANTED, wanted):
-            assert choices.pick([1, 2, 3]) == expected
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", KINDS)
+def test_tuning_takes_an_empty_k(kind, monkeypatch, tmp_path):
+    monkeypatch.setenv("WARPLOOM_CACHE_DIR", str(tmp_path))
+    w = {
+        "dense": randn(16, 0, device="cuda"),
+        "fp8": wl.Fp8Weight(torch.empty(16, 0).to(torch.float8_e4m3fn), torch.empty(1, 0)).to("cuda"),
+        "int4": wl.Int4Weight(torch.empty(0, 1, 256).int(), torch.empty(0, 16, 2), None, (16, 0), 128, 128).to("cuda"),
+    }
+    with wl.tuning():
+        assert not wl.linear(randn(4, 0, device="cuda"), w[kind]).any()
+
+
+def test_a_stored_winner_serves_its_rows_unless_it_no_longer_exists(monkeypatch, tmp_path, fresh_layers):
+    def layer():
+        fresh_layers()
+        product, tensors, options = as_product(randn(3, K, device="cpu"), weight("dense", "cpu"), None, None, None)
+        with wl.simulate():
+            return product.prepare(tensors, None, options).layer
+
+    monkeypatch.setenv("WARPLOOM_CACHE_DIR", str(tmp_path))
+    first = layer()
+    cache.remember(first.key, {"3": repr(first.ranked(3)[5]), "4": "a plan that has gone"})
+    assert [layer().choice(m) for m in (3, 4, 5)] == [first.ranked(3)[5], first.choice(4), first.choice(5)]

@@ -94,7 +94,7 @@ def test_the_simulator_takes_the_first_candidate_that_compiles():
 def gpu(request, monkeypatch, tmp_path):
     """Lists the kernels timed. In the simulated form, CPU tensors pass for a GPU's, and the fewest blocks win."""
     monkeypatch.setenv("WARPLOOM_CACHE_DIR", str(tmp_path))
-    timed, seconds, real = [], tuner._seconds, request.param == "real"
+    timed, grids, seconds, real = [], [], tuner._seconds, request.param == "real"
 
     def simulate(kernel, arguments, device):
         candidate.run_simulated(kernel, arguments)
@@ -107,9 +107,13 @@ def gpu(request, monkeypatch, tmp_path):
         monkeypatch.setattr(torch.cuda, "get_device_name", str)
         monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
         monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", bool)
-    monkeypatch.setattr(
-        tuner, "_seconds", lambda *trial: timed.append(trial[0]) or (seconds if real else simulate)(*trial)
-    )
+        monkeypatch.setattr(tuner, "run", lambda *call: grids.append(simulate(*call)))
+
+    def measure(trial, sets):
+        timed.append(trial)
+        return seconds(trial, sets) if real else trial(sets[0]) or grids[-1]
+
+    monkeypatch.setattr(tuner, "_seconds", measure)
 
     def call(kernel, n=256):
         x, total = torch.full([n], 5.0).to("cuda" if real else "cpu"), torch.zeros(1).to("cuda" if real else "cpu")
@@ -197,7 +201,7 @@ def test_a_graph_replays_a_tuned_kernel_with_new_input(warm, monkeypatch, tmp_pa
 
 def test_clones_keep_strides_alignment_and_overlap():
     whole = torch.arange(24.0).reshape(4, 6)
-    copies = tuner.clones({"whole": whole, "part": whole[1:, 1::2]})
+    copies = dict(zip(["whole", "part"], tuner.clones([whole, whole[1:, 1::2]])))
     copies["part"].zero_()
     assert copies["part"].stride() == (6, 2) and copies["part"].data_ptr() % 16 == whole[1:, 1:].data_ptr() % 16
     assert copies["whole"].count_nonzero() == 23 - 9 and whole.count_nonzero() == 23

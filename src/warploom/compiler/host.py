@@ -53,9 +53,9 @@ def host_function(
                 return f"+{spell(operand)}"
             case Apply(operator, operands) if whole and operator in _SPELLINGS:
                 return _SPELLINGS[operator].format(*map(spell, operands))
-        operands, name = tuple(Var("operand", part.dtype) for part in value.operands), f"exact{len(scope)}"
-        node = Apply(value.operator, operands, value.dtype) if isinstance(value, Apply) else value
-        scope[name] = lambda *values: evaluate(node, dict(zip(operands, values, strict=True))).item()
+        inputs, name = tuple(Var("operand", part.dtype) for part in value.operands), f"exact{len(scope)}"
+        node = Apply(value.operator, inputs, value.dtype) if isinstance(value, Apply) else value
+        scope[name] = lambda *values: evaluate(node, dict(zip(inputs, values, strict=True))).item()
         return f"{name}{spell(value.operands)}"
 
     returned = spell(results)

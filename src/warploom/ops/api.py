@@ -4,21 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
-from warploom.ops import choices, operators, replay
-from warploom.ops.costs import FEW_ROWS, ROW_STEP
-from warploom.quant import Fp8Weight, Int4Weight
+from warploom.gemm.plans import rounded, row_counts
+from warploom.ops.operators import Operator
+from warploom.ops.products import FP8_LINEAR, FP8_WEIGHT_LINEAR, INT4_LINEAR, LINEAR, MATMUL
+from warploom.ops.routes import TUNING
+from warploom.quant import Fp8Weight, Int4Weight, Weight
 from warploom.runtime.modes import precompile, setting
 
 Tensor = torch.Tensor
-Weight = Tensor | Int4Weight | Fp8Weight
 
 
 def matmul(a: Tensor, b: Tensor, *, out: Tensor | None = None, out_dtype: torch.dtype | None = None) -> Tensor:
     """`a @ b` in fp16 or bf16, summed in fp32, with `torch.matmul`'s shapes and any strides."""
-    return operators.MATMUL((a, b), out, out_dtype)
+    if torch._C._is_any_autocast_enabled():
+        a, b = _autocast(a), _autocast(b)
+    return MATMUL((a, b), out, out_dtype)
 
 
 def linear(
@@ -31,14 +35,26 @@ def linear(
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """`activation(x @ weight.T + bias)`, rounded once. With an `Fp8Weight`, `x` is first quantised per 1x128."""
-    if isinstance(bias, Tensor):
-        bias = bias.contiguous()
+    if torch._C._is_any_autocast_enabled():
+        x, weight = _autocast(x), _autocast(weight)
+    product, tensors, options = as_product(x, weight, bias, activation, out_dtype)
+    return product(tensors, out, *options)
+
+
+def as_product(x: Tensor, weight: Weight, bias: Tensor | None, *options: Any) -> tuple[Operator, Any, Any]:
+    """The product that takes this kind of weight, with its tensors and its options."""
     if isinstance(weight, Int4Weight):
-        tensors = (x, weight.words, weight.scales, weight.columns, bias)
-        return operators.INT4_LINEAR(tensors, out, *weight.shape, activation, out_dtype)
+        return INT4_LINEAR, (x, weight.words, weight.scales, weight.columns, bias), (*weight.shape, *options)
     if isinstance(weight, Fp8Weight):
-        return operators.FP8_WEIGHT_LINEAR((x, weight.values, weight.scales, bias), out, activation, out_dtype)
-    return operators.LINEAR((x, weight, bias), out, activation, out_dtype)
+        return FP8_WEIGHT_LINEAR, (x, weight.values, weight.scales, bias), options
+    return LINEAR, (x, weight, bias), options
+
+
+def _autocast(operand: Any) -> Any:
+    if isinstance(operand, Tensor) and operand.dtype in (torch.float32, torch.float16, torch.bfloat16):
+        if (device := operand.device.type) != "meta" and torch.is_autocast_enabled(device):
+            return operand.to(torch.get_autocast_dtype(device))
+    return operand
 
 
 def fp8_linear(
@@ -51,15 +67,14 @@ def fp8_linear(
     out_dtype: torch.dtype = torch.bfloat16,
 ) -> Tensor:
     """`x @ w.T` for e4m3 operands with fp32 scales, per 1x128 of `x` and per 128x128 of `w`. `out` keeps its dtype."""
-    return operators.FP8_LINEAR((x, x_scale, w, w_scale), out, out_dtype if out is None else None)
+    return FP8_LINEAR((x, x_scale, w, w_scale), out, out_dtype if out is None else None)
 
 
 @contextmanager
 def tuning() -> Iterator[None]:
     """Inside, a product with shapes not yet tuned first times its likeliest configurations. The winner is kept in the
     cache, and serves those shapes from then on: outside the block too, and in later processes."""
-    replay.forget()
-    with setting(choices.TUNING, True):
+    with setting(TUNING, True):
         yield
 
 
@@ -75,11 +90,15 @@ def warm_up(
         parts = [weight, bias] if isinstance(weight, Tensor) else [*vars(weight).values(), bias]
         return tuple((part.shape, part.dtype, part.device) if isinstance(part, Tensor) else part for part in parts)
 
-    counts = [*range(1, FEW_ROWS), *range(FEW_ROWS, max_rows + ROW_STEP, ROW_STEP)]
+    counts = [
+        m for octave in range((max_rows - 1).bit_length() + 1) for m in row_counts(octave) if m <= rounded(max_rows)
+    ]
     with precompile(), torch.no_grad():
         for weight, bias in {kind(*layer): layer for layer in layers}.values():
-            n, k = weight.shape
-            x = torch.empty(max(counts), k, dtype=dtype, device=weight.device)
-            out = x.new_empty((len(x), n), dtype=out_dtype or dtype)
-            for m in counts:
-                linear(x[:m], weight, bias, out=out[:m])
+            x = torch.empty(2, weight.shape[1], dtype=dtype, device=weight.device)
+            for rows in x[:1], x:  # a lone row may be a layer of its own
+                product, tensors, options = as_product(rows, weight, bias, None, out_dtype)
+                layer, _, given = product.prepare(tensors, None, options)
+                if layer is not None:
+                    for plan in {layer.choice(m) for m in (counts if len(rows) > 1 else [1])}:
+                        layer.program(plan).run(len(rows), given)

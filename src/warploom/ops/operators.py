@@ -1,89 +1,82 @@
-"""The products as torch operators, `torch.ops.warploom.*`, for torch.compile and for autograd to see.
+"""The products as torch operators, `torch.ops.warploom.*`, for torch.compile, tracers and autograd to see.
 
 An ordinary eager call goes round the dispatcher, which would cost more than the launch does.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+import re
+from typing import Any, ClassVar
 
 import torch
+from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from warploom.errors import ArgumentError, ArgumentTypeError, Error
-from warploom.ops import dense, quantized
-from warploom.ops.replay import replayed
+from warploom.errors import ArgumentTypeError, Error
+from warploom.ops.checks import check_output
+from warploom.ops.routes import Product
+from warploom.runtime.arguments import check_tensor
 
-_LIBRARY = torch.library.Library("warploom", "DEF")
+_LIBRARY = torch.library.Library("warploom", "FRAGMENT")
 
 
-class Product:
-    """`implementation(*tensors, out, *options)` as an operator. The last option is always `out_dtype`."""
+@torch.library.custom_op("warploom::_no_gradient", mutates_args=())
+def _no_gradient(gradient: Tensor, shape: list[int], name: str) -> Tensor:
+    """An operator, so that a compiled forward pass is not refused while its backward pass is only being traced."""
+    raise Error(f"warploom's {name} is for inference and has no gradient: call it under `torch.no_grad()`")
 
-    def __init__(
-        self,
-        name: str,
-        tensors: str,
-        options: str,
-        implementation: Callable[..., torch.Tensor],
-        shape: Callable[..., Any],
-    ) -> None:
-        self.name, self.implementation = name, implementation
-        self.tensor_names = [declaration.split()[1] for declaration in tensors.split(",")]
-        count = len(self.tensor_names)
 
-        def run(*args: Any) -> torch.Tensor:
-            return replayed(implementation, (*args[:count], None), *args[count:])
+_no_gradient.register_fake(lambda gradient, shape, name: gradient.new_empty(shape))
 
-        def fake(*args: Any) -> torch.Tensor:
-            return args[0].new_empty(shape(*args), dtype=args[-1] or args[0].dtype)
 
-        _LIBRARY.define(f"{name}({tensors}, {options}ScalarType? out_dtype) -> Tensor")
-        _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"warploom::{name}", fake, lib=_LIBRARY)
-        torch.library.register_autograd(f"warploom::{name}", self._refuse_gradient, lib=_LIBRARY)
-        self.operator = getattr(torch.ops.warploom, name).default
+class Operator(Product):
+    schema: ClassVar[str]
 
-    def _refuse_gradient(self, context: Any, gradient: torch.Tensor) -> None:
-        raise Error(f"warploom's {self.name} is for inference and has no gradient: call it under `torch.no_grad()`")
+    def __init__(self) -> None:
+        super().__init__()
+        self.name, self.names = self.schema.partition("(")[0], re.findall(r"Tensor\?? (\w+)", self.schema)
+        self.optional = re.findall(r"Tensor\? (\w+)", self.schema)
+        _LIBRARY.define(f"{self.schema} -> Tensor")
+        _LIBRARY.impl(self.name, self._run, "CompositeExplicitAutograd")
+        self.operator = getattr(torch.ops.warploom, self.name).default
+        torch.library.register_fake(self.operator, self._fake, lib=_LIBRARY)
+        torch.library.register_autograd(self.operator, self._backward, setup_context=self._keep_shapes, lib=_LIBRARY)
 
-    def __call__(self, tensors: tuple[Any, ...], out: torch.Tensor | None, *options: Any) -> torch.Tensor:
-        needs_gradient = False
-        for position, tensor in enumerate(tensors):
-            if tensor is None and self.tensor_names[position] in ("bias", "columns"):
-                continue
-            if not isinstance(tensor, torch.Tensor):
-                name = self.tensor_names[position]
+    def __call__(self, tensors: tuple[Any, ...], out: Tensor | None, *options: Any) -> Tensor:
+        traced = torch.compiler.is_compiling() or is_in_torch_dispatch_mode()
+        if not traced and (result := self.repeat(tensors, out, options)) is not None:
+            return result
+        named = dict(zip([*self.names, "out"], (*tensors, out)))
+        given = {name: t for name, t in named.items() if t is not None or name not in (*self.optional, "out")}
+        for name, tensor in given.items():
+            if not isinstance(tensor, Tensor):
                 raise ArgumentTypeError(f"`{name}` must be a tensor, not {type(tensor).__name__}")
-            needs_gradient = needs_gradient or tensor.requires_grad
-        if out is not None and not isinstance(out, torch.Tensor):
-            raise ArgumentTypeError(f"`out` must be a tensor, not {type(out).__name__}")
-        if torch.compiler.is_compiling() or (needs_gradient and out is None and torch.is_grad_enabled()):
-            if out is None:
-                return self.operator(*tensors, *options)
-            return out.copy_(self.operator(*tensors, *options[:-1], options[-1] or out.dtype))
-        if out is not None and (address := out.data_ptr()):
-            for name, tensor in zip(self.tensor_names, tensors, strict=True):
-                if tensor is not None and tensor.data_ptr() == address:
-                    raise ArgumentError(f"`out` is the same memory as `{name}`, and a product cannot work in place")
-        return replayed(self.implementation, (*tensors, out), *options)
+        if not traced and not self._is_for_torch([check_tensor(*item) for item in given.items()], out):
+            return self.launch(tensors, out, options)
+        if out is None:
+            return self.operator(*tensors, *options)
+        result = self.operator(*tensors, *options[:-1], options[-1] or out.dtype)
+        check_output(out, result.shape, options[-1])
+        return out.copy_(result)
 
+    def _is_for_torch(self, given: list[Tensor], out: Tensor | None) -> bool:
+        """Whether a tracer, a subclass, a negated view or autograd needs the dispatcher to see the call."""
+        return (
+            torch.jit.is_tracing()
+            or any(type(t).__torch_dispatch__ is not Tensor.__torch_dispatch__ or t.is_neg() for t in given)
+            or (torch.is_grad_enabled() and any(t.requires_grad for t in (given if out is None else [out])))
+        )
 
-MATMUL = Product("matmul", "Tensor a, Tensor b", "", dense.matmul, lambda a, b, _: dense.matmul_shape(a, b))
-LINEAR = Product(
-    "linear", "Tensor x, Tensor weight, Tensor? bias", "str? activation, ", dense.linear,
-    lambda x, weight, *_: (*x.shape[:-1], weight.shape[0]),
-)  # fmt: skip
-INT4_LINEAR = Product(
-    "int4_linear", "Tensor x, Tensor words, Tensor scales, Tensor? columns, Tensor? bias",
-    "int n, int k, str? activation, ", quantized.int4_linear,
-    lambda x, words, scales, columns, bias, n, *_: (*x.shape[:-1], n),
-)  # fmt: skip
-FP8_WEIGHT_LINEAR = Product(
-    "fp8_weight_linear", "Tensor x, Tensor values, Tensor scales, Tensor? bias", "str? activation, ",
-    quantized.fp8_weight_linear, lambda x, values, *_: (*x.shape[:-1], values.shape[0]),
-)  # fmt: skip
-FP8_LINEAR = Product(
-    "fp8_linear", "Tensor x, Tensor x_scale, Tensor w, Tensor w_scale", "", quantized.fp8_linear,
-    lambda x, x_scale, w, *_: (*x.shape[:-1], w.shape[0]),
-)  # fmt: skip
+    def _run(self, *arguments: Any) -> Tensor:
+        call = arguments[: len(self.names)], None, arguments[len(self.names) :]
+        result = self.repeat(*call)
+        return self.launch(*call) if result is None else result
+
+    def _fake(self, *arguments: Any) -> Tensor:
+        return arguments[0].new_empty(self.shape(*arguments), dtype=arguments[-1] or arguments[0].dtype)
+
+    def _keep_shapes(self, ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.shapes = [value.shape if isinstance(value, Tensor) and value.requires_grad else None for value in inputs]
+
+    def _backward(self, ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return tuple(None if shape is None else _no_gradient(gradient, shape, self.name) for shape in ctx.shapes)

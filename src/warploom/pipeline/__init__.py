@@ -4,17 +4,20 @@ from warploom.pipeline.epilogue import Epilogue
 from warploom.pipeline.loop import Load, PageTable, pipelined
 from warploom.pipeline.outbox import DeferredOutbox, Outbox
 from warploom.pipeline.ring import Cursor, Ring
-from warploom.pipeline.schedule import banded_tile, chiplet_order
+from warploom.pipeline.schedule import Job, Persistent, Tiles, banded_tile, chiplet_order
 from warploom.pipeline.split_k import sum_over_cluster
 
 __all__ = [
     "Cursor",
     "DeferredOutbox",
     "Epilogue",
+    "Job",
     "Load",
     "Outbox",
     "PageTable",
+    "Persistent",
     "Ring",
+    "Tiles",
     "banded_tile",
     "chiplet_order",
     "pipelined",

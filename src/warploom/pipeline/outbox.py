@@ -28,7 +28,7 @@ class Outbox(Class):
     def send(self, sums: RegisterTensor, finish: Finish, row: Any, column: Any, batch: Any = 0) -> None:
         """Each piece goes through `finish(piece, its first column)`, which so needs few registers."""
         for i, j in self.corners:
-            self._store(finish(self._piece(sums, i, j), column + j), [batch, row + i, column + j])
+            self.store(finish(self._piece(sums, i, j), column + j), [batch, row + i, column + j])
 
     def close(self) -> None:
         """Shared memory must outlive the stores that read it."""
@@ -37,7 +37,8 @@ class Outbox(Class):
     def _piece(self, tile: RegisterTensor, i: int, j: int) -> RegisterTensor:
         return tile[i : min(i + self.rows, tile.shape[0]), j : j + self.columns]
 
-    def _store(self, piece: RegisterTensor, offsets: list[Any]) -> None:
+    def store(self, piece: RegisterTensor, offsets: list[Any]) -> None:
+        """Sends one finished piece."""
         staging = self.staging[self.buffer, : piece.shape[0]]
         self.tma.wait_group(self.buffers - 1, read=True)
         self.sync()
@@ -83,4 +84,4 @@ class DeferredOutbox(Outbox):
         Outbox.close(self)
 
     def _send(self, i: int, j: int) -> None:
-        self._store(self._piece(self.tile, i, j), [self.batch, self.row + i, self.column + j])
+        self.store(self._piece(self.tile, i, j), [self.batch, self.row + i, self.column + j])

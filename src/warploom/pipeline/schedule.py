@@ -1,11 +1,21 @@
-"""The order in which blocks take tiles."""
+"""Which jobs a block does, and in what order."""
 
 from __future__ import annotations
 
-from typing import Any
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from warploom.lang.builtins import Class
+from warploom.lang.context import builder
+from warploom.lang.values import Int, RegisterTensor, cdiv
+from warploom.lang.views import GlobalTensor, SharedTensor
+from warploom.pipeline.inbox import Inbox
+
+BAND = 8
 
 
-def banded_tile(index: Any, rows: Any, columns: Any, band: int) -> tuple[Any, Any]:
+def banded_tile(index: Int, rows: Int, columns: Int, band: Int) -> tuple[Int, Int]:
     """The row and column of tile `index`. Tiles go in bands `band` rows high, to and fro along the columns, so that
     those running at the same time share operands in L2."""
     per_band = max(band * columns, 1)
@@ -15,7 +25,126 @@ def banded_tile(index: Any, rows: Any, columns: Any, band: int) -> tuple[Any, An
     return number * band + within % height, column if number % 2 == 0 else columns - 1 - column
 
 
-def chiplet_order(block: Any, blocks: Any, chiplets: int) -> Any:
+def chiplet_order(block: Int, blocks: Int, chiplets: int) -> Int:
     """Renumbers blocks so that neighbours share an L2: the hardware deals them to its chiplets in turn."""
     chiplet = block % chiplets
     return chiplet * (blocks // chiplets) + min(chiplet, blocks % chiplets) + block // chiplets
+
+
+def clusters_at_once(cluster: Any, sms: int) -> Any:
+    """Clusters of more than two strand some multiprocessors, which come in groups of 16 or 18."""
+    return (sms - (cluster > 2) * cdiv(sms, 11)) // cluster
+
+
+class Job(NamedTuple):
+    """A tile of the output, by its batch and its corner, and the steps of K from `first` up to `end`."""
+
+    batch: list[Int]
+    row: Int
+    column: Int
+    first: Int
+    end: Int
+
+    def at(self, view: GlobalTensor, row: Int, column: Int) -> list[Int]:
+        """Offsets into this job's matrix of a view. A view without batches serves every job."""
+        return [*self.batch[: len(view.shape) - 2], row, column]
+
+
+class Tiles(Class):
+    """A block for each `tile` of an output of `shape`, [..., M, N]. It sets the grid, and iterates over a block's jobs.
+
+    A cluster is `peers` blocks along M, or `splits` blocks that divide the `steps` of K. With `swap`, bands of tiles
+    run along M, so that neighbours share the second operand.
+    """
+
+    def __init__(
+        self, shape: Sequence[Int], tile: Sequence[int], steps: Int, peers: int = 1, splits: int = 1, swap: bool = False
+    ) -> None:
+        *self.batches, self.m, n = shape
+        self.tile, self.peers, self.splits, self.swap, self.blocks = tile, peers, splits, swap, peers * splits
+        self.rows, self.columns = cdiv(self.m, tile[0] * peers), cdiv(n, tile[1])
+        self.count = math.prod([*self.batches, self.rows, self.columns])
+        self.attrs.cluster_blocks = self.blocks
+        split = self.cluster.blockRank % splits
+        self.steps = steps * split // splits, steps * (split + 1) // splits
+        self.band: Int = 1 if swap else BAND
+        self.attrs.blocks = self.grid()
+
+    def grid(self) -> Any:
+        return self.count * self.blocks
+
+    def first(self) -> Job:
+        return self.job(chiplet_order(self.blockIdx.x // self.blocks, self.count, self.target.chiplets))
+
+    def __iter__(self) -> Iterator[Job]:
+        yield self.first()
+
+    def job(self, number: Int) -> Job:
+        *batch, index = self._digits(number, [*self.batches, self.rows * self.columns])
+        if self.swap:
+            down, across = banded_tile(index, self.columns, self.rows, self.band)[::-1]
+        else:
+            down, across = banded_tile(index, self.rows, self.columns, self.band)
+        row, column = (down * self.peers + self.cluster.blockRank % self.peers) * self.tile[0], across * self.tile[1]
+        return Job(batch, row, column, *self.steps)
+
+    def _digits(self, number: Int, sizes: list[Int]) -> list[Int]:
+        """The position of element `number` in a row-major array."""
+        if len(sizes) == 1:
+            return [number]
+        rest, last = divmod(max(number, 0), sizes[-1])
+        return [*self._digits(rest, sizes[:-1]), last]
+
+    def summed(
+        self, sums: RegisterTensor, groups: int = 1, group: Int = 0, over: Sequence[SharedTensor] = ()
+    ) -> Iterator[tuple[RegisterTensor, int]]:
+        """Adds the parts of a divided K, and runs the loop's body with this block's columns of the sum, and the first.
+
+        Each of `groups` warpgroups brings its own rows. The parts may land `over` tiles that the groups are done with.
+        """
+        if self.splits == 1:
+            yield sums, 0
+        else:
+            for tiles in over:
+                self.free_shared(tiles)
+            inbox = Inbox(self.splits - 1, len(sums), cdiv(sums.shape[1], self.splits), self.splits, groups, group)
+            if over:
+                done = self.mbarrier.alloc(counts=self.splits * groups)
+                self.sync()
+                with self.single_thread():
+                    for peer in self.static_range(self.splits):
+                        self.mbarrier.arrive(self.cluster.map_shared_addr(done, peer))
+                self.mbarrier.wait(done, 0)
+            yield from inbox.exchange(sums)
+
+
+class Persistent(Tiles):
+    """The fewest blocks that finish in the fewest waves, each with several jobs. K is not divided."""
+
+    def grid(self) -> Any:
+        self.static_assert(self.splits == 1, "a persistent schedule cannot divide K")
+        room = max(1, clusters_at_once(self.blocks, self.target.sms * builder().kernel.min_blocks_per_sm))
+        self.clusters = self.before_launch(cdiv(self.count, cdiv(self.count, room)))
+        # A wave should cover a square of the output. If M is small it covers all of M, and the weights are read once.
+        aspect = self.tile[1] / (self.tile[0] * self.peers)
+        square = max(1, round(math.sqrt(room / aspect if self.swap else room * aspect)))
+        self.band = self.before_launch(1 if self.swap and self.m <= 2048 else square)
+        return self.clusters * self.blocks
+
+    def first(self) -> Job:
+        return self.job(self.blockIdx.x // self.blocks)
+
+    def __iter__(self) -> Iterator[Job]:
+        for number in range(self.blockIdx.x // self.blocks, self.count, self.clusters):
+            yield self.job(number)
+
+
+class Plane(Tiles):
+    """The grid has the shape of one matrix of tiles. A kernel of a few microseconds feels a division."""
+
+    def grid(self) -> Any:
+        return self.columns * self.splits, self.rows
+
+    def first(self) -> Job:
+        row, column = self.blockIdx.y * self.tile[0], self.blockIdx.x // self.splits * self.tile[1]
+        return Job([], row, column, *self.steps)

@@ -42,7 +42,8 @@ class Call:
         return next(candidate.choices for candidate in self.candidates if built in candidate.kernels.values())
 
     def cloned(self) -> Call:
-        return replace(self, arguments=self.arguments._replace(tensors=clones(self.arguments.tensors)))
+        tensors = self.arguments.tensors
+        return replace(self, arguments=self.arguments._replace(tensors=dict(zip(tensors, clones([*tensors.values()])))))
 
     def simulate(self, built: BuiltKernel, observer: Observer | None = None) -> None:
         run_simulated(built, self.arguments, observer)

@@ -58,12 +58,9 @@ def run(built: BuiltKernel, arguments: Arguments, device: torch.device) -> None:
     if 0 not in launch.grid:
         if device.index not in built.launchers:
             built.launchers[device.index] = built.load(launch, device.index)
-        launcher, own = built.launchers[device.index], list(tensors)
         if sizes:  # each launch has its own, so that streams share nothing
             tensors += _scratch(built, sizes, device)
-        launcher.run(launch, [tensor.data_ptr() for tensor in tensors])
-        if (recording := modes.RECORDING.get()) is not None:
-            recording.append((lambda addresses: launcher.run(launch, addresses), own))
+        built.launchers[device.index].run(launch, [tensor.data_ptr() for tensor in tensors])
 
 
 def run_simulated(built: BuiltKernel, arguments: Arguments, observer: Observer | None = None) -> None:

@@ -14,6 +14,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from ctypes import byref, c_int, c_uint, c_uint64, c_void_p
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -108,7 +109,8 @@ class _EncodedMap:
         self.spec, self.tensor, rank = spec, spec.tensor, len(spec.shape)
         self.address: int | None = None
         self._storage, self._start = (c_uint64 * 2).from_address(storage), c_void_p()
-        self._shape, self._strides = (c_uint64 * rank)(), (c_uint64 * rank)()
+        self._shape: Any = (c_uint64 * rank)()
+        self._strides: Any = (c_uint64 * rank)()
         self._replace_address = _driver().cuTensorMapReplaceAddress
         self._encode_tiled = functools.partial(
             _driver().cuTensorMapEncodeTiled,

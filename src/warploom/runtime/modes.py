@@ -26,7 +26,6 @@ SIMULATION: ContextVar[Simulation | None] = ContextVar("simulation", default=Non
 PRECOMPILING: ContextVar[dict[BuiltKernel, None] | None] = ContextVar("precompiling", default=None)
 INTERCEPTOR: ContextVar[Callable[[Any], None] | None] = ContextVar("interceptor", default=None)  # gets each `Call`
 DEPENDENT: ContextVar[bool] = ContextVar("dependent", default=True)
-RECORDING: ContextVar[list[Any] | None] = ContextVar("recording", default=None)  # gets (launch, tensors) pairs
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from typing import Any
 
 from warploom.ir.launch import SLOT, Launch
 
@@ -14,7 +15,7 @@ class Parameters:
 
     def __init__(self, launch: Launch) -> None:
         self.scalars = ctypes.create_string_buffer(len(launch.scalars))
-        self.pointers = (ctypes.c_uint64 * launch.pointers)()
+        self.pointers: Any = (ctypes.c_uint64 * launch.pointers)()
         self._maps = ctypes.create_string_buffer(_TENSOR_MAP_BYTES * (len(launch.maps) + 1))
         first = ctypes.addressof(self._maps) + -ctypes.addressof(self._maps) % _TENSOR_MAP_BYTES
         self.maps = [first + _TENSOR_MAP_BYTES * at for at in range(len(launch.maps))]  # where to encode each

@@ -1,13 +1,13 @@
-"""Chooses among a Script's candidates: the fastest on a GPU, and elsewhere the first that compiles."""
+"""Times alternatives on a GPU: a Script's candidates, or the library's plans."""
 
 from __future__ import annotations
 
 import hashlib
 import statistics
 import warnings
-from collections.abc import Callable
-from itertools import pairwise
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 
@@ -19,7 +19,10 @@ from warploom.runtime.built import BuiltKernel, build_all, with_progress
 from warploom.runtime.candidate import Candidate, run
 from warploom.targets import Target
 
-TIMED_RUNS = 7
+T = TypeVar("T")
+Trial = Callable[[Sequence[torch.Tensor]], None]
+
+LAPS, MOST_SETS, COPIED_BYTES = 5, 32, 256 << 20
 
 
 def bucket(number: int) -> int:
@@ -93,12 +96,13 @@ class Tuner:
 
     def _tune(self, key: str, arguments: Arguments, device: torch.device, target: Target) -> BuiltKernel:
         usable = self._usable(arguments, target)
-        with torch.cuda.device(device), modes.setting(modes.RECORDING, None):
-            times = {
-                built: _seconds(built, arguments._replace(tensors=clones(arguments.tensors)), device)
-                for built in with_progress(usable, f"Timing {self.name}", len(usable))
-            }
-        winner = min(times, key=times.__getitem__)
+
+        def trial(built: BuiltKernel, tensors: Sequence[torch.Tensor]) -> None:
+            run(built, arguments._replace(tensors=dict(zip(arguments.tensors, tensors, strict=True))), device)
+
+        trials, written = {built: partial(trial, built) for built in usable}, {at for b in usable for at in b.written}
+        with torch.cuda.device(device):
+            winner = fastest(trials, list(arguments.tensors.values()), written)
         cache.remember(key, {"candidate": self.candidates.index(usable[winner]), "source": _digest(winner)})
         return winner
 
@@ -107,26 +111,35 @@ def _digest(built: BuiltKernel) -> str:
     return hashlib.sha256(built.source.encode()).hexdigest()
 
 
-def clones(tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Copies with the same strides, alignment and overlaps, so that trials leave no trace in the originals."""
-    storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage() for tensor in tensors.values()}
-    copies = {address: storage.clone() for address, storage in storages.items()}
-    return {
-        name: tensor.new_empty(0).set_(
-            copies[tensor.untyped_storage().data_ptr()], tensor.storage_offset(), tensor.shape, tensor.stride()
-        )
-        for name, tensor in tensors.items()
-    }
+def fastest(trials: Mapping[T, Trial], tensors: Sequence[torch.Tensor], written: Collection[int]) -> T:
+    """Times each trial on copies of the tensors: at least of those `written`, so that it leaves no trace, and of all
+    where they are small enough that they would otherwise be found in L2."""
+    size = sum(tensor.untyped_storage().nbytes() for tensor in tensors)
+    sets = [clones(tensors, written)] + [clones(tensors) for _ in range(min(MOST_SETS, COPIED_BYTES // max(size, 1)))]
+    times = {name: _seconds(trials[name], sets) for name in with_progress(trials, "Timing", len(trials))}
+    return min(times, key=times.__getitem__)
 
 
-def _seconds(built: BuiltKernel, trial: Arguments, device: torch.device) -> float:
-    run(built, trial, device)
+def clones(tensors: Sequence[torch.Tensor], chosen: Collection[int] | None = None) -> list[torch.Tensor]:
+    """The tensors, with the same strides, alignment and overlaps, on copies of all storage or of the chosen ones'."""
+    storages = [tensor.untyped_storage() for tensor in tensors]
+    distinct = {storage.data_ptr(): storage for at, storage in enumerate(storages) if chosen is None or at in chosen}
+    copies = {address: storage.clone() for address, storage in distinct.items()}
+    return [
+        t.new_empty(0).set_(copies.get(storage.data_ptr(), storage), t.storage_offset(), t.shape, t.stride())
+        for t, storage in zip(tensors, storages, strict=True)
+    ]
+
+
+def _seconds(trial: Trial, sets: Sequence[Sequence[torch.Tensor]]) -> float:
+    trial(sets[0])
     event: Callable[..., Any] = torch.cuda.Event
-    events = [event(enable_timing=True) for _ in range(TIMED_RUNS + 1)]
-    torch.cuda._sleep(1_000_000)  # the launches queue up meanwhile, so that the host's pace is not what is timed
-    events[0].record()
-    for end in events[1:]:
-        run(built, trial, device)
+    laps = [(event(enable_timing=True), event(enable_timing=True)) for _ in range(LAPS)]
+    for start, end in laps:
+        torch.cuda._sleep(400_000 * len(sets))  # the launches queue up meanwhile, so that the host is not what is timed
+        start.record()
+        for tensors in sets:
+            trial(tensors)
         end.record()
-    events[-1].synchronize()
-    return statistics.median(start.elapsed_time(end) for start, end in pairwise(events)) / 1e3
+    laps[-1][1].synchronize()
+    return statistics.median(start.elapsed_time(end) for start, end in laps) / 1e3 / len(sets)

@@ -20,7 +20,6 @@ from warploom.runtime.arguments import Arguments
 from warploom.runtime.built import BuiltKernel
 from warploom.runtime.call import Call
 from warploom.runtime.candidate import run
-from warploom.runtime.tuner import clones
 
 LAUNCHES = 9
 EVICTING_BYTES = 256 << 20  # more than any L2 holds
@@ -67,15 +66,14 @@ class TimedKernel:
     def measure(self, device: torch.device) -> tuple[float, float]:
         """Median microseconds without and with the timers. The logs are those of the last launch."""
         self.logs = self.logs.to(device)
-        with torch.cuda.device(device), modes.dependent_launch(False), modes.setting(modes.RECORDING, None):
+        with torch.cuda.device(device), modes.dependent_launch(False):
             times = [[self._launch(built, device) for built in (self.plain, self.built)] for _ in range(LAUNCHES)]
         plain, timed = map(statistics.median, zip(*times, strict=True))
         return plain, timed
 
     def _launch(self, built: BuiltKernel, device: torch.device) -> float:
         """On new copies of the tensors, which come from device memory. A rehearsal brings the code into the caches."""
-        given = self.call.arguments
-        copies = [given._replace(tensors=clones(given.tensors)) for _ in range(2)]
+        copies = [self.call.cloned().arguments for _ in range(2)]
         rehearsal, trial = copies if built is self.plain else map(self.with_logs, copies)
         event: Any = torch.cuda.Event
         start, end = event(enable_timing=True), event(enable_timing=True)

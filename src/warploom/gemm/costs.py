@@ -1,0 +1,111 @@
+"""How long a kernel takes whose blocks each stream operands through a ring of stages into one tile of sums."""
+
+from __future__ import annotations
+
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from warploom.gemm.problem import Tiling
+from warploom.pipeline.schedule import clusters_at_once
+
+UNIT = 64 * 64 * 16  # multiply-adds
+MMA_WIDTH = 8  # of the narrowest product
+_FITTED = tomllib.loads(Path(__file__).with_name("rates.toml").read_text(encoding="utf-8"))
+
+
+class Work(NamedTuple):
+    """What a main loop asks of one block in a step, beyond what its tiling says."""
+
+    reads: float  # KiB from shared memory
+    arithmetic: float = 0  # in 1024s of values decoded or scaled
+    fits: int = 1  # blocks on a multiprocessor
+    resident: int = 1  # of those, how many come from one launch
+    hidden_store: bool = False  # a tile leaves during the next one's steps
+    narrow: bool = False  # it uses mma.sync, with K sliced over warps
+
+
+class Rates(NamedTuple):
+    """Microseconds for each unit of work."""
+
+    launch: float = 0
+    alone: float = 0  # more, if the next kernel cannot start beside this one
+    crowding: float = (
+        0  # if it can, and few multiprocessors are free, some get two of its blocks: the share that this adds
+    )
+    cluster: float = 0
+    step: float = 0
+    multiply: float = 0
+    narrow_multiply: float = 0
+    arithmetic: float = 0  # when other warps fill the gaps
+    serial_multiply: float = 0  # these two, for a warpgroup by itself
+    serial_arithmetic: float = 0
+    read: float = 0
+    load: float = 0  # a KiB, into one multiprocessor
+    missing: float = 0  # more, when it is out of range
+    l2: float = 0  # a megabyte, for the whole chip
+    memory: float = 0
+    reread: float = 0  # the share that `b` costs again when several clusters want it at once
+    latency: float = 0  # of a load
+    tile: float = 0
+    store: float = 0  # 64 x 64 results, while the tensor cores idle
+    last_store: float = 0
+    reduce: float = 0
+    reduce_area: float = 0
+    sharpness: float = 1  # of the maximum over limits, which overlap imperfectly
+
+    @staticmethod
+    def fitted(name: str) -> Rates:
+        return Rates(**_FITTED[name])
+
+
+class Model:
+    """For several tilings of one product. `sizes` are the bytes in an element of `a`, `b` and the result."""
+
+    def __init__(self, works: Sequence[tuple[Tiling, Work]], sizes: tuple[float, float, float], sms: int) -> None:
+        rows = [t._asdict() | work._asdict() for t, work in works]
+        self.columns = SimpleNamespace(**{name: np.array([row[name] for row in rows]) for name in rows[0]})
+        self.sizes, self.sms = sizes, sms
+
+    def microseconds(self, batches: int, m: Any, n: int, k: int, r: Rates) -> Any:
+        """Of each tiling, or infinity if it cannot do the product. `m` may be a column of values."""
+        w, sms, (a_size, b_size, out_size) = self.columns, self.sms, self.sizes
+
+        def slowest(*limits: Any) -> Any:
+            return sum(limit**r.sharpness for limit in limits) ** (1 / r.sharpness)
+
+        rows, columns = np.ceil(m / (w.m * w.peers)), np.ceil(n / w.n)
+        jobs, cluster = batches * rows * columns, w.peers * w.splits
+        turns = np.ceil(jobs / np.maximum(1, clusters_at_once(cluster, sms)))  # tiles on the busiest multiprocessor
+        waves = np.ceil(turns / w.resident)
+        steps, area = np.ceil(np.ceil(k / w.k) / w.splits), w.m * w.n / 4096
+
+        # The block with the most rows out of range sets the pace, but only for as many turns as such blocks last.
+        a_row, b_row = w.k * a_size / 1024, w.k * b_size / 1024
+        missing_a = np.minimum(rows * w.m * w.peers - m, w.m) * a_row / np.minimum(rows, turns)
+        missing_b = (columns * w.n - n) * b_row / w.peers / np.minimum(columns, turns)
+        multiply = np.maximum(w.m, MMA_WIDTH) * w.n * w.k / UNIT * np.where(w.narrow, r.narrow_multiply, r.multiply)
+        throughput = slowest(
+            multiply + r.arithmetic * w.arithmetic,
+            r.read * w.reads,
+            r.load * (w.m * a_row + w.n * b_row) + r.missing * (missing_a + missing_b),
+        )
+        serial = (r.serial_multiply * multiply + r.serial_arithmetic * w.arithmetic) * 4 / w.warps + r.step
+        finish = np.where(w.splits > 1, r.reduce + r.reduce_area * area, r.tile + r.store * area * (1 - w.hidden_store))
+        between = (waves - 1) * finish
+        fetched = jobs * cluster * steps * (w.m * a_row + w.n * b_row / w.peers) / 1024
+        streaming = slowest(
+            turns * steps * throughput + between,
+            waves * steps * slowest(serial, r.latency / np.maximum(1, w.stages - 1)) + between,
+            r.l2 * fetched,
+            r.memory * batches * (k * (m * a_size + n * b_size * (1 + r.reread * (rows > 1))) + out_size * m * n) / 1e6,
+        )
+        alone = w.fits == np.minimum(turns, w.resident)
+        crowded = ~alone & (jobs * cluster > 0.85 * sms * waves)
+        streaming *= 1 + r.crowding * crowded
+        fixed = r.launch + r.alone * alone + r.cluster * (cluster > 1) + r.last_store * area + finish
+        return np.where(np.ceil(max(k, 1) / w.k) < w.splits, np.inf, fixed + streaming)

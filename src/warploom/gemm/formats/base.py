@@ -1,0 +1,67 @@
+"""What a main loop asks of a format, answered for two matrices that tensor cores read as they are."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from warploom.gemm.problem import Operand, Tiling
+from warploom.lang.builtins import Class
+from warploom.lang.products import Accumulator
+from warploom.lang.values import Int, RegisterTensor
+from warploom.lang.views import GlobalTensor, SharedTensor
+from warploom.pipeline import Job
+
+PREFETCH_BYTES = 4_000_000  # of weights, which come to L2 while the previous kernel ends
+
+Stages = list[SharedTensor]  # for each part, [stages, *shape]
+
+
+class Part(NamedTuple):
+    """What each stage holds of one tensor: a box of `shape`, at `offsets(job, step)`."""
+
+    view: GlobalTensor
+    shape: list[int]
+    offsets: Callable[[Job, Int], list[Int]]
+    weights: bool = False  # they are prefetched, and shared by peers
+    table: bool = False  # row-major, since no tensor core reads it
+    by_threads: bool = False  # a table that TMA cannot read
+    swizzle: int = 0  # where its shape would not get one
+
+
+@dataclass(frozen=True)
+class Format(Class):
+    """Both operands have elements of `size` bytes, and sums need no scaling."""
+
+    size: int = 2
+
+    @property
+    def weight_size(self) -> float:
+        return self.size
+
+    def stage_bytes(self, t: Tiling) -> int:
+        return self.size * t.k * (t.m + t.n)
+
+    def parts(self, t: Tiling, a: Operand, b: Operand) -> list[Part]:
+        return [
+            Part(b.values, [t.n, t.k], lambda job, step: job.at(b.values, job.column, step * t.k), weights=True),
+            Part(a.values, [t.m, t.k], lambda job, step: job.at(a.values, job.row, step * t.k)),
+        ]
+
+    def prefetch_steps(self, t: Tiling, blocks: Int, out: GlobalTensor) -> Int:
+        step_bytes = min(blocks, self.target.sms) * (t.n // t.peers * t.k * self.size)
+        return min(2048 // (t.k * self.size), (PREFETCH_BYTES + step_bytes // 2) // step_bytes)
+
+    def turned(self, sums: RegisterTensor) -> RegisterTensor:
+        """From [N, M], as products with a swap leave them, to [M, N]."""
+        return sums.transpose()
+
+    # ---- For a loop that knows nothing of the hardware
+
+    def zeros(self, t: Tiling) -> Accumulator | RegisterTensor:
+        return self.accumulator([t.m, t.n])
+
+    def multiply(self, tiles: Stages, total: Accumulator | RegisterTensor, a: Operand, b: Operand, at: Job) -> None:
+        """Adds the product of step `at.first`, whose first two parts are in `tiles`."""
+        self.gemm(tiles[1], tiles[0].transpose(), total)

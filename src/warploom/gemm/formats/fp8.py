@@ -1,0 +1,96 @@
+"""e4m3 operands with an fp32 scale for each 1x128 of `a` and each 128x128 of `b`, and the kernel that quantises `a`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from warploom.dtypes import float8_e4m3fn, float8_e4m3fnuz, float32, uint32
+from warploom.gemm.formats.base import Format, Part, Stages
+from warploom.gemm.problem import Operand, Tiling
+from warploom.lang.values import RegisterTensor, cdiv
+from warploom.lang.views import GlobalTensor
+from warploom.layout import spatial
+from warploom.pipeline import Job
+from warploom.quant.fp8 import BLOCK
+from warploom.runtime.script import Script
+
+LARGEST = float8_e4m3fn.limits[1]
+SMALLEST_SCALE = float(np.finfo(np.float32).tiny)  # keeps a block of zeros finite
+RUN = 16  # values in each thread of the quantiser, which leave in one store
+
+
+@dataclass(frozen=True)
+class BlockFp8(Format):
+    """Each block of K is multiplied alone, scaled, and added in fp32. A tile touches at most two blocks of N."""
+
+    size: int = 1
+
+    def stage_bytes(self, t: Tiling) -> int:
+        return Format.stage_bytes(self, t) + t.k // BLOCK * 4 * (t.m + 2) + 128
+
+    def parts(self, t: Tiling, a: Operand, b: Operand) -> list[Part]:
+        assert a.scales is not None and b.scales is not None
+        blocks, of_a, of_b = t.k // BLOCK, a.scales.transpose(), b.scales.transpose()
+        scattered, touched = not of_a.aligned or of_a.contiguous_axis != 1, 1 if BLOCK % t.n == 0 else 2
+        return [
+            *Format.parts(self, t, a, b),
+            Part(of_a, [blocks, t.m], lambda job, step: [step * blocks, job.row], table=True, by_threads=scattered),
+            Part(
+                of_b,
+                [blocks, touched],
+                lambda job, step: [step * blocks, job.column // BLOCK],
+                table=True,
+                by_threads=True,
+            ),
+        ]
+
+    def zeros(self, t: Tiling) -> RegisterTensor:
+        return self.register_tensor(dtype=float32, shape=[t.m, t.n], init=0)
+
+    def multiply(self, tiles: Stages, total: Any, a: Operand, b: Operand, at: Job) -> None:
+        assert a.scales is not None and b.scales is not None
+        scales = self.load_global(a.scales, offsets=[at.row, at.first], shape=[len(total), 1])
+        scales = scales * b.scales[at.column // BLOCK, at.first].item()
+        product = self.accumulator(total.shape)
+        if self.target.has("fp8_fnuz"):
+            w, x = (self.halved(self.load_shared(tile)) for tile in tiles)
+            self.gemm(x, w.transpose(), product, accumulate=False)
+            scales = scales * 4
+        else:
+            self.gemm(tiles[1], tiles[0].transpose(), product, accumulate=False)
+        product.wait()
+        self.fma(product.read(), scales, total, out=total)
+
+    def halved(self, tile: RegisterTensor) -> RegisterTensor:
+        """Exactly half of each e4m3fn value, as e4m3fnuz, four at a time.
+
+        The bits stay as they are, except that the NaNs 0x7f and 0xff become 0x80, and the negative zero 0x80 becomes 0.
+        """
+        words = self.view(tile, dtype=uint32)
+        sizes = words & 0x7F7F7F7F
+        nans = (sizes + 0x01010101) >> 7 & 0x01010101
+        signs = words & (sizes + 0x7F7F7F7F) & 0x80808080  # the sum carries into the top bit unless the size is 0
+        return self.view(sizes + nans | signs, dtype=float8_e4m3fnuz)
+
+
+class QuantizeActivations(Script):
+    """`x[M, K] ~ codes[M, K] * scales[M, K / 128]`. Columns of `codes` past K get zeros."""
+
+    strict = True
+
+    def __call__(self, x: GlobalTensor, codes: GlobalTensor, scales: GlobalTensor) -> None:
+        self.attrs.warps = 4
+        rows, blocks = self.num_threads * RUN // BLOCK, scales.shape[1]
+        self.attrs.blocks = cdiv(x.shape[0], rows) * blocks
+        band, block = divmod(self.blockIdx.x, blocks)
+
+        self.allow_next_kernel()  # the product that follows can already fetch its weights
+        self.wait_for_previous_kernel()
+        values = self.load_global(x, offsets=[band * rows, block * BLOCK], shape=[rows, BLOCK]).to(float32)
+        self.annotate_layout(values, spatial(rows, BLOCK // RUN).local(1, RUN))
+        scale = self.maximum(self.max(abs(values), dim=1, keepdim=True) / LARGEST, SMALLEST_SCALE)
+        self.store_global(codes, (values * (1 / scale)).to(float8_e4m3fn), offsets=[band * rows, block * BLOCK])
+        self.store_global(scales, scale, offsets=[band * rows, block])

@@ -1,0 +1,1 @@
+"""How each kind of hardware overlaps loads and products: a main loop to a file, with its tilings."""

@@ -1,0 +1,118 @@
+"""Hopper, with a promotion after each block of K.
+
+wgmma sums FP8 products with few bits, so each block is multiplied alone, and then scaled into fp32 registers while
+another product has the tensor cores. Scales ride the operands' ring.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+
+from warploom.dtypes import float32
+from warploom.gemm.costs import Rates, Work
+from warploom.gemm.formats.base import Format
+from warploom.gemm.formats.fp8 import BlockFp8
+from warploom.gemm.loops.base import MainLoop
+from warploom.gemm.loops.feed import Feed
+from warploom.gemm.loops.wgmma import SHARED_BYTES, Wgmma, filled, producer_warps, slabs
+from warploom.gemm.outlet import Outlet
+from warploom.gemm.problem import SLAB, Problem, Tiling, suits_tma
+from warploom.lang.values import Int, RegisterTensor
+from warploom.quant.fp8 import BLOCK
+from warploom.targets import Target
+
+
+class Promoted(MainLoop):
+    rates = Rates.fitted("promoted")
+
+    def run(self) -> None:
+        t = self.tiling
+        self.attrs.warps = t.warps + producer_warps(t)
+        self.feed = Feed(self, t.warps)
+        run = t.y if t.swap else math.gcd(t.y, BLOCK)  # columns that share b's scale wherever a tile lies
+        self.shape = [SLAB, t.y // run, run]
+        for group in self.feed.warpgroups():
+            self.consume(group)
+
+    def factors(self, stage: Int, block: int, row: Int, column: Int) -> RegisterTensor:
+        """The scales of a slab from that row of the tile's X on. They broadcast over `self.shape`."""
+        of_a, of_b = (scales[stage, block] for scales in self.feed.stages[2:])
+        several = of_b.shape[0] > 1
+        if self.tiling.swap:
+            return self.load_shared(of_a) * of_b[(column % BLOCK + row) // BLOCK if several else 0].item()
+        of_rows = self.load_shared(of_a[row : row + SLAB]).reshape(SLAB, 1, 1)
+        if not several:
+            return of_rows * of_b[0].item()
+        _, runs, run = self.shape
+        second = column % BLOCK + self.arange(runs).unsqueeze(1) * run >= BLOCK
+        return of_rows * self.where(second, of_b[1].item(), of_b[0].item())
+
+    def consume(self, group: Int) -> None:
+        t, ring = self.tiling, self.feed.ring
+        y_tiles, x_tiles = t.oriented(*self.feed.stages[:2])
+        outlet = Outlet(t, self.out, self.epilogue, t.oriented(SLAB, t.piece), t.warpgroups, group)
+        blocks, each = self.static_range(t.k // BLOCK), self.static_range(t.x // t.warpgroups // SLAB)
+        rows, parts = [(group * len(each) + slab) * SLAB for slab in each], list(itertools.product(blocks, each))
+        totals = [self.register_tensor(dtype=float32, shape=self.shape, init=0) for _ in each]
+        # With several blocks in a stage, one is multiplied while the one before it is promoted.
+        products = [self.accumulator([SLAB, t.y]) for _ in blocks[:2]]
+        ahead, cursor = len(products) - 1, ring.cursor()
+
+        def start(part: int, stage: Int) -> None:
+            block, slab = parts[part]
+            along_k = slice(block * BLOCK, (block + 1) * BLOCK)
+            x, y = x_tiles[stage, rows[slab] : rows[slab] + SLAB, along_k], y_tiles[stage, :, along_k]
+            self.gemm(x, y.transpose(), products[part % len(products)], accumulate=False)
+
+        for job in self.schedule:
+            stage = ring.take(cursor)
+            factors = self.factors(stage, 0, rows[0], job.column)
+            for step in self.range(job.first, job.end, unroll=1):
+                for part in self.static_range(ahead):
+                    start(part, stage)
+                for part, (_, slab) in enumerate(parts):
+                    last, current = part + 1 == len(parts), stage
+                    if part + ahead < len(parts):
+                        start(part + ahead, stage)
+                    # The wait for the next product's stage, and the reading of its scales, hide under this product.
+                    if last and step + 1 < job.end:
+                        stage = ring.take(cursor)
+                    next_block, next_slab = parts[(part + 1) % len(parts)]
+                    upcoming = self.factors(stage, next_block, rows[next_slab], job.column)
+                    self.gemm_wait(0 if last else ahead)
+                    if last:
+                        ring.release(current)
+                    product = products[part % len(products)].read().reshape(*self.shape)
+                    self.fma(product, factors, totals[slab], out=totals[slab])
+                    factors = upcoming
+            for total, row in zip(totals, rows, strict=True):
+                for sums, y in self.schedule.summed(total.reshape(SLAB, t.y), t.warpgroups, group):
+                    self.put(outlet, sums, job, row, y)
+                total.assign(0)
+        outlet.close()
+
+    @staticmethod
+    def tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
+        if target.has("wgmma") and problem.format == BlockFp8() and suits_tma(problem.a) and suits_tma(problem.b):
+            for t in _shapes():
+                # A shallow ring streams better, and half of the memory lets the next kernel in.
+                room = SHARED_BYTES if t.y > 16 or not t.swap else SHARED_BYTES // 2 if t.k <= 256 else 170 << 10
+                yield filled(t, problem, room, wide=not problem.activation, enough=3)  # which needs the registers
+
+    @staticmethod
+    def work(t: Tiling, format: Format) -> Work:
+        return Wgmma.work(t, format)._replace(arithmetic=t.m * t.n * t.k / BLOCK / 1024)
+
+
+def _shapes() -> Iterator[Tiling]:
+    for splits in 1, 2:
+        yield slabs(1, 8, 4 * BLOCK, swap=True)._replace(splits=splits)
+        for groups, width in itertools.product((1, 2), (8, 16, 32, 48, 64, 96)):
+            yield slabs(groups, width, 2 * BLOCK, swap=True)._replace(splits=splits)
+    for width in 32, 56, 64, 96, 128:
+        t = slabs(1, width, 2 * BLOCK)
+        yield from (t, t._replace(peers=2), t._replace(splits=2)) if width % 16 == 0 else [t]
+    for groups, each, width in (2, 1, 96), (2, 1, 128), (2, 1, 160), (2, 1, 192), (2, 2, 128), (3, 1, 128):
+        yield slabs(groups, width, BLOCK, each=each)

@@ -1,0 +1,99 @@
+"""Packed weights on any target: all warps copy and all multiply, over a ring of `copy_async` stages.
+
+Warps lie along N, so that each weight is decoded once, and along K, so that a narrow layer still fills a block.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from warploom.dtypes import float32
+from warploom.gemm.costs import Rates, Work
+from warploom.gemm.formats.packed import PIECE, STRIP, Packed
+from warploom.gemm.loops.base import MainLoop
+from warploom.gemm.loops.streaming import Streaming
+from warploom.gemm.outlet import Outlet
+from warploom.gemm.problem import Problem, Tiling
+from warploom.lang.values import Int, RegisterTensor
+from warploom.layout import strided
+from warploom.pipeline import Tiles
+from warploom.quant.packing import TILE_K
+from warploom.targets import Target
+
+# As (tokens, rows, warps along N, warps along K).
+SHAPES = (
+    (16, 32, 1, 4),
+    (16, 64, 2, 2),
+    (16, 128, 4, 1),
+    (32, 64, 2, 2),
+    (32, 128, 4, 1),
+    (64, 64, 4, 1),
+    (64, 128, 8, 1),
+)
+PADDING = (
+    4  # of x's rows. MFMA reads 8 bytes at a time, which on 32 banks conflicts under any swizzle of 16-byte pieces
+)
+
+
+class Sliced(MainLoop):
+    rates = Rates.fitted("packed")
+
+    def run(self) -> None:
+        t, x = self.tiling, self.a.values
+        self.attrs.warps, slices, ahead = t.warps, t.k // TILE_K, t.stages - 1
+        job, parts = self.schedule.first(), self.format.parts(t, self.a, self.b)[:2]
+        shape, pitch = [t.stages, slices, t.m, TILE_K], TILE_K + PADDING
+        padded = strided(x.dtype, shape, [slices * t.m * pitch, t.m * pitch, pitch, 1])
+        layout = padded if self.target.name in ("gfx90a", "gfx942") else None
+        x_tiles = self.shared_tensor(dtype=x.dtype, shape=shape, layout=layout)
+        weights = [self.shared_tensor(dtype=part.view.dtype, shape=[t.stages, *part.shape]) for part in parts]
+        evict = "first" if t.m <= 16 else None  # one block of tokens reads each weight once
+
+        def copy(step: Int, stage: Int, quarter: int) -> None:
+            """Past the end of K it reads nothing."""
+            if quarter < 2:
+                self.copy_async(
+                    parts[quarter].view, weights[quarter][stage], parts[quarter].offsets(job, step), evict=evict
+                )
+            else:
+                k = (quarter - 2) * STRIP
+                for slice_ in self.static_range(slices):
+                    self.copy_async(
+                        x, x_tiles[stage, slice_, :, k : k + STRIP], [job.row, step * t.k + slice_ * TILE_K + k]
+                    )
+            if quarter == 3:
+                self.copy_async_commit_group()
+
+        self.wait_for_previous_kernel()
+        for early in range(ahead):
+            for quarter in self.static_range(4):
+                copy(early, early, quarter)
+        total = self.register_tensor(dtype=float32, shape=[slices, t.n, t.m], init=0)
+        for step in self.range(job.end, unroll=1):
+            stage = step % t.stages
+            self.copy_async_wait_group(ahead - 1)
+            self.sync()  # this stage has landed for all, and all have left the one that is refilled
+
+            def piece(k: int, stage: Int = stage) -> RegisterTensor:
+                return self.load_shared(x_tiles[stage, :, :, k : k + PIECE])
+
+            for quarter in self.format.decode(weights[0][stage], weights[1][stage], x.dtype).multiply(piece, total):
+                copy(step + ahead, (step + ahead) % t.stages, quarter)
+        self.allow_next_kernel()
+        self.put(Outlet(t, self.out, self.epilogue, (t.m, t.n)), self.sum(total, dim=0), job, 0, 0)
+
+    @staticmethod
+    def tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
+        if not target.has("wgmma") and isinstance(problem.format, Packed):
+            for tokens, rows, across, slices in SHAPES:
+                t = Tiling(tokens, rows, slices * TILE_K, across * slices, swap=True)
+                taken = slices * tokens * (4 * rows * (slices > 1) + 8 * PADDING)
+                yield t._replace(stages=problem.format.stages(t, target, 4, taken))
+
+    @staticmethod
+    def schedules(t: Tiling) -> list[type[Tiles]]:
+        return [Tiles]
+
+    @staticmethod
+    def work(t: Tiling, format: Packed) -> Work:
+        return Streaming.work(t, format)

@@ -1,0 +1,109 @@
+"""Packed weights and a few tokens, where reading the weights is all the cost: one warp streams them by TMA.
+
+Each other warp works alone, on mma.sync. K is sliced over warps and split over a cluster, to give every multiprocessor
+a share of a narrow layer.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+from warploom.dtypes import float32
+from warploom.gemm.costs import MMA_WIDTH, Rates, Work
+from warploom.gemm.formats.packed import PIECE, Packed
+from warploom.gemm.loops.base import MainLoop
+from warploom.gemm.loops.feed import Feed
+from warploom.gemm.outlet import Outlet
+from warploom.gemm.problem import Problem, Tiling
+from warploom.lang.values import Int, RegisterTensor
+from warploom.pipeline import Job, Tiles
+from warploom.pipeline.inbox import Inbox
+from warploom.pipeline.schedule import Plane
+from warploom.quant.packing import TILE_K, TILE_N
+from warploom.targets import Target
+
+RING_BYTES = 64 << 10  # of weights: a deeper ring streams worse
+
+# As (tiles for each warp, warps along N, warps along K, splits), for one block on a multiprocessor and for two.
+BOTH = (2, 1, 4, 1), (3, 1, 4, 1), (2, 2, 4, 1), (2, 4, 2, 1), (2, 4, 2, 2), (2, 7, 1, 1)
+SHAPES = {
+    1: (*BOTH, (2, 2, 4, 2), (2, 5, 2, 1), (2, 6, 1, 1), (2, 9, 1, 1)),
+    2: (*BOTH, (2, 1, 4, 2), (2, 2, 2, 2), (3, 2, 2, 1), (3, 2, 2, 2)),
+}
+
+
+class Streaming(MainLoop):
+    rates = Rates.fitted("packed")
+
+    def run(self) -> None:
+        t = self.tiling
+        slices, width, share = t.k // TILE_K, max(t.m, MMA_WIDTH), t.n // t.splits
+        across, tiles = t.warps // slices, t.n * slices // t.warps // TILE_N
+        # With room to spare, the next kernel would put two blocks on an idle multiprocessor, and those finish late.
+        self.attrs.warps, self.attrs.max_blocks_per_sm = t.warps + 1, t.blocks_per_sm
+        if t.blocks_per_sm == 1:
+            self.allow_next_kernel()
+        feed, job, out = Feed(self, t.warps, evict="first"), self.schedule.first(), self.out
+        inbox = Inbox(slices * t.splits, share, width, t.splits) if slices * t.splits > 1 else None
+        if t.m < width:  # tokens that are repeated to fill a product must not be stored over the next block's
+            out = self.global_view(
+                out.pointer, shape=[min(out.shape[0], job.row + t.m), out.shape[1]], strides=out.strides
+            )
+        outlet = Outlet(t, out, self.epilogue, (width, t.n))
+
+        with self.single_warp(t.warps):
+            feed.produce()
+        with self.warp_group(0, t.warps):
+            with self.split_warps(1) as warp:
+                slice_, first_tile = warp // across, warp % across * tiles
+                total = self.multiply(feed, job, slice_, first_tile, [tiles * TILE_N, width])
+                if inbox is None:
+                    self.put(outlet, total, job, first_tile * TILE_N, 0)
+                else:
+                    source = self.cluster.blockRank * slices + slice_
+                    for tile in self.static_range(tiles):
+                        owner, place = divmod(first_tile + tile, share // TILE_N)
+                        inbox.send(total[tile * TILE_N : (tile + 1) * TILE_N], owner, source, place)
+            if inbox is not None:
+                self.put(outlet, inbox.total(width), job, self.cluster.blockRank * share, 0)
+
+    def multiply(self, feed: Feed, job: Job, slice_: Int, first_tile: Int, shape: list[int]) -> RegisterTensor:
+        total, cursor = self.register_tensor(dtype=float32, shape=shape, init=0), feed.ring.cursor()
+        for step in self.range(job.first, job.end, unroll=1):
+            stage = feed.ring.take(cursor)
+
+            def x(k: int, stage: Int = stage) -> RegisterTensor:
+                """Too few tokens are repeated here, since TMA is slow to fill rows that x lacks."""
+                piece = self.load_shared(self.format.piece(feed.stages, stage, slice_, k))
+                return piece.broadcast_to(shape[1] // len(piece), *piece.shape).reshape(shape[1], PIECE)
+
+            for _ in self.format.codes(feed.stages, stage, slice_, first_tile, shape[0] // TILE_N).multiply(x, total):
+                pass
+            if step + self.tiling.stages < job.end:  # else nothing waits for it, and its fence can be spared
+                feed.ring.release(stage)
+        return total
+
+    @staticmethod
+    def tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
+        if not (target.has("tma") and isinstance(problem.format, Packed)):
+            return
+        for tokens, (blocks, shapes) in itertools.product((1, 2, 4, 8, 16, 24), SHAPES.items()):
+            for tiles, across, slices, splits in shapes:
+                t = Tiling(
+                    tokens, tiles * across * TILE_N, slices * TILE_K, across * slices, 0, True, 1, splits, blocks
+                )
+                if tokens <= 16 if blocks == 2 else tokens >= 16 or t.n >= 64:
+                    most = (
+                        2 if blocks == 2 and slices == 1 else round(RING_BYTES * 8 / (t.n * t.k * problem.format.bits))
+                    )
+                    parts = 4 * slices * t.n * max(tokens, MMA_WIDTH) * (slices * splits > 1)
+                    yield t._replace(stages=problem.format.stages(t, target, most, parts))
+
+    @staticmethod
+    def schedules(t: Tiling) -> list[type[Tiles]]:
+        return [Plane]
+
+    @staticmethod
+    def work(t: Tiling, format: Packed) -> Work:
+        return format.work(t, readers=t.warps * TILE_K / t.k)._replace(narrow=True)

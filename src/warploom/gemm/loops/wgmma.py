@@ -1,0 +1,128 @@
+"""Hopper, with both operands in shared memory: one warp loads by TMA, and one to three warpgroups multiply."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from warploom.dtypes import int32
+from warploom.gemm.costs import Rates, Work
+from warploom.gemm.formats.base import Format
+from warploom.gemm.loops.base import MainLoop
+from warploom.gemm.loops.feed import Feed
+from warploom.gemm.outlet import Outlet
+from warploom.gemm.problem import SLAB, Problem, Tiling, suits_tma
+from warploom.targets import Target
+
+SHARED_BYTES = 226 << 10  # what barriers and alignment leave
+MOST_STAGES = 12
+
+# Widths of Y for one, two and three warpgroups, without and with the swap.
+WIDTHS = {
+    False: {1: (32, 64, 96, 128), 2: (112, 128, 192, 224, 256)},
+    True: {
+        1: (8, 16, 24, 32, 48, 64, 80, 96, 112, 128),
+        2: (32, 48, *range(64, 257, 16), 168, 200),
+        3: (64, 128, 144, 160, 176, 200),
+    },
+}
+
+
+class Wgmma(MainLoop):
+    rates = Rates.fitted("wgmma")
+
+    def run(self) -> None:
+        t = self.tiling
+        self.attrs.warps = t.warps + producer_warps(t)
+        feed = Feed(self, t.warps)
+        ring, (y_tiles, x_tiles) = feed.ring, t.oriented(*feed.stages)
+        for group in feed.warpgroups():
+            outlet = Outlet(t, self.out, self.epilogue, t.oriented(SLAB, t.piece), t.warpgroups, group)
+            acc, cursor = self.accumulator([SLAB, t.y]), ring.cursor()
+            for job in self.schedule:
+                previous: int32 = 0
+                for step in range(job.first, job.end):
+                    stage = ring.take(cursor)
+                    rows = x_tiles[stage, group * SLAB : (group + 1) * SLAB]
+                    self.gemm(rows, y_tiles[stage].transpose(), acc, accumulate=step > job.first)
+                    acc.wait(1)  # this step stays in flight while the next is issued
+                    if step > job.first:
+                        ring.release(previous)
+                    previous = stage
+                    outlet.advance()
+                acc.wait()
+                ring.release(previous)
+                for sums, y in self.schedule.summed(acc.read(), t.warpgroups, group):
+                    self.put(outlet, sums, job, group * SLAB, y)
+            outlet.close()
+
+    @staticmethod
+    def tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
+        if not (target.has("wgmma") and is_large(problem)):
+            return
+        a, b, out = problem.a.form, problem.b.form, problem.out.form
+        # A tile held back takes half as many registers again, which a bias or an activation may need.
+        widest = 128 if problem.activation else 192 if problem.bias else 256
+        for t in _shapes():
+            share = t.n // t.peers
+            if (a.contiguous != a.rank - 1 and t.m % 64) or (b.contiguous != b.rank - 1 and share % 64):
+                continue  # such an operand is loaded in strips of 64 rows
+            if t.k == 64 or share % 8 == 0:  # a share of several strips must be whole swizzle patterns
+                small = problem.format.stage_bytes(t) <= 20 << 10 and t.y <= 16  # half lets the next kernel in
+                defer = t.warpgroups == 2 and out.dtype.nbytes == 2 and out.row_alignment == 16 and t.y <= widest
+                t = filled(t, problem, SHARED_BYTES // (2 if small else 1), wide=not defer)
+                yield t._replace(store="deferred") if defer and t.store == "bulk" else t
+
+    @staticmethod
+    def work(t: Tiling, format: Format) -> Work:
+        fits = 2 if t.stages * t.k * format.size * (t.m + t.n) <= SHARED_BYTES // 2 else 1
+        reads = (t.x + t.y * t.x / SLAB) * t.k * format.size / 1024
+        return Work(reads, fits=fits, resident=fits if t.splits > 1 else 1, hidden_store=t.store == "deferred")
+
+
+def _shapes() -> Iterator[Tiling]:
+    for swap, by_warpgroups in WIDTHS.items():
+        for groups, widths in by_warpgroups.items():
+            for width in widths:
+                for depth in (128, 256) if groups * width <= 16 else (128,) if groups * width <= 128 else (64,):
+                    yield (t := slabs(groups, width, depth, swap))
+                    if width >= 64:
+                        yield t._replace(peers=2)
+                    if groups == 1 and swap and (width > 16 or depth == 256):
+                        yield from (t._replace(splits=splits) for splits in ((2, 4) if width in (16, 64) else (2,)))
+
+
+def slabs(warpgroups: int, y: int, k: int, swap: bool = False, each: int = 1) -> Tiling:
+    x = SLAB * each * warpgroups
+    return Tiling(y, x, k, 4 * warpgroups, swap=True) if swap else Tiling(x, y, k, 4 * warpgroups)
+
+
+def is_large(problem: Problem) -> bool:
+    """Whether it is 16-bit matrices that TMA can load, and not a batch of small ones."""
+    batches, m, n, k = problem.sizes
+    loadable = len(problem.out.shape) <= 3 and all(suits_tma(view, along_rows=False) for view in (problem.a, problem.b))
+    return problem.format == Format() and loadable and (batches == 1 or (min(m, n) >= 128 and k > 128))
+
+
+def producer_warps(t: Tiling) -> int:
+    """Wide sums need the producer's registers, and then it brings three idle warps."""
+    return 4 if t.warpgroups > 1 and t.x * t.y // t.warpgroups > SLAB * 64 else 1
+
+
+def filled(t: Tiling, problem: Problem, room: int, wide: bool, enough: int = MOST_STAGES) -> Tiling:
+    """The tiling with its way out chosen, and as many stages as then fit. Smaller pieces leave more slowly, so they
+    are taken only for the sake of stages, and only until there are `enough` of those. A `wide` piece of two strips
+    halves the fences that the tensor cores wait through, but is not worth a stage."""
+    size = problem.out.dtype.itemsize
+
+    def stages(piece: int) -> int:
+        staging = 4 * t.y if t.splits > 1 else 2 * piece * size
+        return min(MOST_STAGES, (room - t.warpgroups * SLAB * staging) // problem.format.stage_bytes(t))
+
+    # A piece of rows may be cut short at the end of the tile. One of columns is swizzled, and may not.
+    lengths = [nbytes // size for nbytes in (128, 64, 32, 16)]
+    pieces = [min(p, t.y) for p in lengths if t.swap or t.y % p == 0][:2]
+    piece, double = max(pieces, key=lambda p: min(stages(p), enough)), 2 * lengths[0]
+    if wide and t.y % double == 0 and stages(double) == stages(piece):
+        piece = double
+    t = t._replace(stages=stages(piece))
+    return t._replace(store="bulk", piece=piece) if t.splits == 1 and suits_tma(problem.out) else t

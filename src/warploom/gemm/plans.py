@@ -1,0 +1,104 @@
+"""The plans that can compute a problem, and the choice among them for each number of rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+
+import numpy as np
+import torch
+
+from warploom.gemm.costs import Model
+from warploom.gemm.loops.base import MainLoop, Plan
+from warploom.gemm.loops.decoding import Decoding
+from warploom.gemm.loops.multistage import Multistage
+from warploom.gemm.loops.promoted import Promoted
+from warploom.gemm.loops.sliced import Sliced
+from warploom.gemm.loops.streaming import Streaming
+from warploom.gemm.loops.tcgen05 import Tcgen05
+from warploom.gemm.loops.wgmma import Wgmma
+from warploom.gemm.problem import Operand, Problem
+from warploom.runtime import cache as disk
+from warploom.runtime import modes, tuner
+from warploom.runtime.program import ROWS, Program, Step
+from warploom.targets import Target
+
+LOOPS: list[type[MainLoop]] = [Wgmma, Promoted, Decoding, Sliced, Streaming, Tcgen05]
+SHORTLIST = 12  # how many of the model's favourites tuning tries
+
+
+def plans(problem: Problem, target: Target) -> list[Plan]:
+    tilings = [(loop, t) for loop in LOOPS for t in loop.tilings(problem, target) if t.stages > 1]
+    tilings = tilings or [(Multistage, t) for t in dict.fromkeys(Multistage.tilings(problem, target))]
+    return [Plan(loop, t, schedule) for loop, t in tilings for schedule in loop.schedules(t)]
+
+
+_kernel: Callable[..., MainLoop] = cache(lambda plan, *parts: plan.loop(plan, *parts))
+
+
+def product(plan: Plan, p: Problem) -> Step:
+    a, b = (Operand._make(views) for views in ((p.a, p.a_scales), (p.b, p.b_scales)))
+    return Step(_kernel(plan, p.format, p.activation), a, b, p.out, p.bias)
+
+
+def rounded(m: int) -> int:
+    """Beyond 32, M counts in steps of 8 or of under 2%, so that `warm_up` can find every choice."""
+    return m if m <= 32 else m + -m % max(8, 1 << (m - 1).bit_length() >> 7)
+
+
+@cache
+def row_counts(octave: int) -> list[int]:
+    """The rounded values of M that `(M - 1).bit_length()` gives this octave."""
+    return sorted({rounded(m) for m in range(1 << octave, 1 << octave >> 1, -max(1, 1 << octave >> 7))})
+
+
+class Layer:
+    """A problem whose M may be `ROWS`, after some steps that prepare its operands. There are `given` tensors."""
+
+    def __init__(self, before: Sequence[Step], problem: Problem, given: int, target: Target, card: str) -> None:
+        self.before, self.problem, self.given, self.plans = before, problem, given, plans(problem, target)
+        sizes = problem.format.size, problem.format.weight_size, problem.out.dtype.itemsize
+        self.model = Model([(p.tiling, p.loop.work(p.tiling, problem.format)) for p in self.plans], sizes, target.sms)
+        self.rates = self.plans[0].loop.rates
+        self.programs: dict[Plan, Program] = {}
+        self.choices: dict[int, Plan] = {}  # by rounded M
+
+        views = [view and view._replace(source=0) for view in (problem.a, problem.b, problem.out, problem.bias)]
+        self.key = repr((card, problem.format, views, getattr(problem.activation, "__name__", None)))
+        winners = disk.recall(self.key) or {}
+        by_name = {repr(plan): plan for plan in self.plans} if winners else {}
+        self.winners = {int(m): by_name[name] for m, name in winners.items() if name in by_name}
+
+    def microseconds(self, rows: int | np.ndarray) -> np.ndarray:
+        batches, m, n, k = self.problem.sizes
+        return self.model.microseconds(batches, rows if m is ROWS else rounded(m), n, k, self.rates)
+
+    def ranked(self, rows: int) -> list[Plan]:
+        """Those that can do the product, with the cost model's favourite first."""
+        times = self.microseconds(rounded(rows))
+        return [self.plans[at] for at in times.argsort(kind="stable") if times[at] < np.inf]
+
+    def choice(self, rows: int) -> Plan:
+        """The plan that tuning measured fastest, or else the model's favourite."""
+        m = rounded(rows)
+        if m not in self.choices:  # ranking for a whole octave at once costs little more than for one M
+            counts = row_counts((m - 1).bit_length())
+            best = np.atleast_2d(self.microseconds(np.array(counts)[:, None])).argmin(axis=1)
+            self.choices.update(zip(counts, map(self.plans.__getitem__, best)))
+        return self.winners.get(m) or self.choices[m]
+
+    def program(self, plan: Plan) -> Program:
+        if plan not in self.programs:
+            self.programs[plan] = Program([*self.before, product(plan, self.problem)], self.given)
+        return self.programs[plan]
+
+    def tune(self, rows: int, tensors: Sequence[torch.Tensor]) -> None:
+        """Times the model's favourites, unless that has been done. The last tensor is the result."""
+        if (m := rounded(rows)) not in self.winners:
+            trials = {plan: partial(self.program(plan).run, rows) for plan in self.ranked(rows)[:SHORTLIST]}
+            with modes.precompile():
+                for trial in trials.values():
+                    trial(tensors)
+            with torch.cuda.device(tensors[0].device):
+                self.winners[m] = tuner.fastest(trials, tensors, written=[len(tensors) - 1])
+            disk.remember(self.key, (disk.recall(self.key) or {}) | {str(m): repr(self.winners[m])})

@@ -1,0 +1,81 @@
+"""A product to be computed, and a way to cut it into tiles."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Literal, NamedTuple, TypeVar
+
+from warploom.lang.views import GlobalTensor
+from warploom.pipeline.epilogue import Activation
+from warploom.runtime.program import View
+
+T = TypeVar("T")
+
+SLAB = 64  # rows of X in one wgmma
+
+
+class Operand(NamedTuple):
+    values: GlobalTensor
+    scales: GlobalTensor | None = None
+
+
+class Problem(NamedTuple):
+    """`out[..., M, N] = activation(a[..., M, K] @ b[..., N, K].T + bias)`. The format says how `b` and scales lie."""
+
+    format: Any
+    a: View
+    b: View
+    out: View
+    bias: View | None = None
+    activation: Activation | None = None
+    a_scales: View | None = None
+    b_scales: View | None = None
+
+    @property
+    def sizes(self) -> tuple[int, Any, int, int]:
+        """The number of batches, M, N and K."""
+        *batches, m, n = self.out.shape
+        return math.prod(batches), m, n, self.a.shape[-1]
+
+
+def suits_tma(matrices: View, along_rows: bool = True) -> bool:
+    """Whether the copy engine can move it, by rows or else by either of its last two axes."""
+    form = matrices.form
+    axes = range(form.rank - (1 if along_rows else 2), form.rank)
+    return form.contiguous in axes and form.alignment == 16 and not form.empty
+
+
+class Tiling(NamedTuple):
+    """A block sums `m` by `n` results, over `k` of K in each of its stages.
+
+    Tensor cores have a side of fixed height, called X here, and a side of any multiple of 8, called Y. Usually X is M.
+    With `swap` it is N, so that a small or ragged M costs no padding, and decoded weights can stay in registers.
+    """
+
+    m: int
+    n: int
+    k: int
+    warps: int  # that multiply
+    stages: int = 0
+    swap: bool = False
+    peers: int = 1  # blocks of a cluster along M, which share `b`
+    splits: int = 1  # or along K
+    blocks_per_sm: int = 1
+    store: Literal["direct", "staged", "bulk", "deferred"] = "direct"
+    piece: int = 32  # along Y, of what is stored at a time
+
+    def oriented(self, first: T, second: T) -> tuple[T, T]:
+        """From (M, N) order to (X, Y) order, or back."""
+        return (second, first) if self.swap else (first, second)
+
+    @property
+    def x(self) -> int:
+        return self.n if self.swap else self.m
+
+    @property
+    def y(self) -> int:
+        return self.m if self.swap else self.n
+
+    @property
+    def warpgroups(self) -> int:
+        return self.warps // 4

@@ -1,1 +1,0 @@
-"""The library's kernels, one to a file."""
