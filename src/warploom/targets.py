@@ -30,6 +30,7 @@ class Target:
 _AMPERE = frozenset({"cp.async", "ldmatrix", "mma", "mbarrier", "named_barriers"})
 _ADA = _AMPERE | {"fp8"}
 _BULK = _ADA | {"stmatrix", "tma", "cluster", "dependent_launch", "elect", "bf16_atomics"}
+_BLACKWELL = _BULK | {"tcgen05", "setmaxnreg", "multicast"}
 _CDNA = frozenset({"mfma", "buffer_loads"})
 
 TARGETS = {
@@ -37,10 +38,14 @@ TARGETS = {
     for target in (
         Target("sm_80", "nvidia", 32, 163 << 10, 108, _AMPERE),
         Target("sm_86", "nvidia", 32, 99 << 10, 84, _AMPERE, warps_per_sm=48, blocks_per_sm=16),
+        Target("sm_87", "nvidia", 32, 163 << 10, 16, _AMPERE, warps_per_sm=48, blocks_per_sm=16),
         Target("sm_89", "nvidia", 32, 99 << 10, 128, _ADA, warps_per_sm=48, blocks_per_sm=24),
         Target("sm_90a", "nvidia", 32, 227 << 10, 132, _BULK | {"wgmma", "setmaxnreg", "multicast"}),
-        Target("sm_100a", "nvidia", 32, 227 << 10, 148, _BULK | {"tcgen05", "setmaxnreg", "multicast"}),
+        Target("sm_100a", "nvidia", 32, 227 << 10, 148, _BLACKWELL),
+        Target("sm_103a", "nvidia", 32, 227 << 10, 148, _BLACKWELL),
+        Target("sm_110a", "nvidia", 32, 227 << 10, 20, _BLACKWELL, warps_per_sm=48, blocks_per_sm=24),
         Target("sm_120", "nvidia", 32, 99 << 10, 170, _BULK, warps_per_sm=48, blocks_per_sm=24),
+        Target("sm_121", "nvidia", 32, 99 << 10, 48, _BULK, warps_per_sm=48, blocks_per_sm=24),
         Target("gfx90a", "amd", 64, 64 << 10, 104, _CDNA, warps_per_sm=32),
         Target("gfx942", "amd", 64, 64 << 10, 304, _CDNA | {"fp8_fnuz"}, 8, warps_per_sm=32),
         Target("gfx950", "amd", 64, 160 << 10, 256, _CDNA | {"fp8"}, 8, warps_per_sm=32),

@@ -231,4 +231,4 @@ def test_a_copy_with_an_eviction_hint_names_only_registers_that_were_set(target)
     listing = disassemble(built.build(), built.target)
     named = {name for line in re.findall(r"LDGSTS.*", listing) for name in re.findall(r"UR\d+", line)}
     assert "LDGSTS" in listing and named <= set(re.findall(r"\s[\w.]+ (UR\d+),", listing))
-    assert ("evict_first" in built.source) == (target in ("sm_80", "sm_86", "sm_89"))
+    assert ("evict_first" in built.source) == (target in ("sm_80", "sm_86", "sm_87", "sm_89"))

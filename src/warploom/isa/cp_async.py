@@ -14,7 +14,7 @@ from warploom.isa.machine import Address, Blocked, Instruction, Machine, Writer
 EVICTIONS = ("first", "last")
 # For later GPUs ptxas can garble a copy that has both a policy and a uniform register in its shared address. The result
 # names registers that nothing set, and traps. A hint changes no value, so it is left out there.
-TAKES_HINTS = ("sm_80", "sm_86", "sm_89")
+TAKES_HINTS = ("sm_80", "sm_86", "sm_87", "sm_89")
 
 
 def cache_hint(evict: str | None) -> tuple[str, str, str]:
