@@ -1,6 +1,6 @@
 """The checker's mutation test: breaks each piece of synchronisation in the examples and the library, one at a time.
 
-    python benchmarks/mutants.py [--only TEXT] [--sample N]
+    python benchmarks/mutants.py [--only TEXT] [--share FRACTION]
 
 A mutant is one change at one line of one kernel, made in every launch that reaches the line. It must be reported in
 some launch, or else leave every result as it was and be reported in a witness from `harmless.py`.
@@ -10,12 +10,13 @@ Otherwise the test fails.
 from __future__ import annotations
 
 import argparse
-import random
+import multiprocessing
 import re
 import time
+import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -37,7 +38,7 @@ from warploom.runtime.built import BuiltKernel
 from warploom.runtime.call import Call
 
 FAILURES = ("missed", "unexplained")
-IN_THE_LANGUAGE = ("pipeline", "kernels", "gemm")
+IN_THE_LANGUAGE = ("pipeline", "gemm")
 SYNCHRONISES = re.compile(r"^[^`#]*\.(sync|arrive\w*|\w*wait\w*|\w*commit\w*|proxy_async|fence|\w+_semaphore|alloc)\(")
 
 
@@ -107,10 +108,9 @@ def outcome(trials: list[Trial]) -> str:
     return "unchanged" if same else "missed"
 
 
-def judge(mutant: Mutant, trials: list[Trial]) -> str:
-    """The class of the error that reports it, or "harmless", or one of `FAILURES`."""
-    verdict = outcome(trials)
-    return verdict if verdict != "unchanged" else "harmless" if witness_for(mutant) else "unexplained"
+def judge(mutant: Mutant, found: str) -> str:
+    """An outcome as it is, but "unchanged" becomes "harmless" or "unexplained"."""
+    return found if found != "unchanged" else "harmless" if witness_for(mutant) else "unexplained"
 
 
 @cache
@@ -152,34 +152,59 @@ def unreached(mutants: Iterable[Mutant]) -> Iterator[Span]:
                 yield Span(str(path), number)
 
 
+@cache
+def _workloads(only: str) -> list[Workload]:
+    return [workload for workload in (*examples(), *library(shortlists=True)) if only in workload.name]
+
+
+def _mutate(
+    number: int, only: str, share: float, reported: dict[Mutant, str]
+) -> tuple[dict[Mutant, str], list[str], int]:
+    """One workload's outcomes, its errors when unmutated, and its launches. Processes share `reported`."""
+    trials, errors = collect([_workloads(only)[number]])
+    outcomes = {}
+    for mutant in trials:
+        if zlib.crc32(str(mutant).encode()) < share * 2**32 and mutant not in reported:
+            outcomes[mutant] = found = outcome(trials[mutant])
+            if found.endswith("Error"):
+                reported.setdefault(mutant, found)
+    return outcomes, errors, len({id(trial.before) for own in trials.values() for trial in own})
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--only", default="", help="the workloads whose name has this, such as int4 or examples")
-    parser.add_argument("--sample", type=int, help="this many mutants, drawn with a fixed seed")
+    parser.add_argument("--share", type=float, default=1.0, help="this share of the mutants, always the same ones")
     options, console = parser.parse_args(), Console(stderr=True)
-    workloads = [workload for workload in (*examples(), *library(shortlists=True)) if options.only in workload.name]
-    trials, errors = collect(track(workloads, "Running the kernels", console=console, transient=True))
-    for error in errors:
-        print(f"unmutated   {error}", flush=True)
-    mutants = random.Random(0).sample(list(trials), min(options.sample, len(trials))) if options.sample else trials
+    torch.set_num_threads(1)
+    numbers, found, errors, launches = range(len(_workloads(options.only))), {}, [], 0
+    with multiprocessing.Manager() as manager, multiprocessing.Pool() as pool:
+        reported = manager.dict()
+        results = pool.imap_unordered(partial(_mutate, **vars(options), reported=reported), numbers)
+        for outcomes, own_errors, count in track(results, "Mutating", len(numbers), console=console, transient=True):
+            found |= {mutant: result for mutant, result in outcomes.items() if found.get(mutant) != "missed"}
+            errors, launches = errors + own_errors, launches + count
+        found |= reported.copy()
 
     counts: dict[str, Counter[str]] = defaultdict(Counter)
-    reasons: Counter[str] = Counter()
-    for mutant in track(mutants, "Running the mutants", console=console, transient=True):
-        verdict = judge(mutant, trials[mutant])
+    needs: Counter[str] = Counter()
+    for error in errors:
+        print(f"unmutated   {error}")
+    for mutant in sorted(found, key=str):
+        verdict = judge(mutant, found[mutant])
         counts[mutant.kernel][verdict] += 1
         if verdict == "harmless":
-            reasons[f"needed where {witness_for(mutant).need}"] += 1
+            needs[witness_for(mutant).need] += 1
         if not verdict.endswith("Error"):
-            print(f"{verdict:12}{mutant}", flush=True)
+            print(f"{verdict:12}{mutant}")
     counts["all"] = sum(counts.values(), Counter())
     for kernel, verdicts in counts.items():
         print(f"{kernel:40}{verdicts.total():5}  {', '.join(f'{n} {name}' for name, n in sorted(verdicts.items()))}")
-    print(f"in {len({id(trial.before) for own in trials.values() for trial in own})} launches")
-    for span in () if options.only else unreached(trials):
+    print(f"in {launches} launches")
+    for span in () if options.only or options.share < 1 else unreached(found):
         print(f"not reached: {span.place} `{span.text}`")
-    for reason, count in reasons.most_common():
-        print(f"{count:5} {reason}")
+    for need, count in needs.most_common():
+        print(f"{count:5} harmless, and reported where {need}")
     raise SystemExit(bool(errors) or any(counts["all"][verdict] for verdict in FAILURES))
 
 

@@ -45,15 +45,20 @@ CALLS = {
 # Patterns, by kind of product. Decoded weights are in registers, where tcgen05 cannot read them.
 AMPERE = {"16-bit": r"\bHMMA", "decoded": r"\bHMMA", "8-bit": r"\bHMMA", "narrow": r"\bHMMA"}
 ADA = AMPERE | {"8-bit": r"\bQMMA", "narrow": r"\b[HQ]MMA"}
+BLACKWELL = AMPERE | {"16-bit": "UTCHMMA", "8-bit": "UTCQMMA"}
 CDNA2 = dict.fromkeys(AMPERE, r"v_mfma_f32_16x16x16_?f16")
 CDNA3 = CDNA2 | {"8-bit": r"v_mfma_f32_16x16x32_fp8", "narrow": "v_mfma"}
 INSTRUCTIONS = {
     "sm_80": AMPERE,
     "sm_86": AMPERE,
+    "sm_87": AMPERE,
     "sm_89": ADA,
     "sm_90a": {"16-bit": "HGMMA", "decoded": "HGMMA", "8-bit": "QGMMA", "narrow": r"\b(H|HG|QG)MMA"},
-    "sm_100a": AMPERE | {"16-bit": "UTCHMMA", "8-bit": "UTCQMMA"},
+    "sm_100a": BLACKWELL,
+    "sm_103a": BLACKWELL,
+    "sm_110a": BLACKWELL,
     "sm_120": ADA,
+    "sm_121": ADA,
     "gfx90a": CDNA2,
     "gfx942": CDNA3,
     "gfx950": CDNA3,

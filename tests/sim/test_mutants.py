@@ -4,7 +4,7 @@ import random
 
 import pytest
 from harmless import WITNESSES
-from mutants import FAILURES, Mutant, collect, evidence, judge, witness_for
+from mutants import FAILURES, Mutant, collect, evidence, judge, outcome, witness_for
 from workloads import examples, library
 
 from warploom.errors import Span
@@ -15,7 +15,9 @@ def test_mutants_are_reported_or_harmless(workloads):
     trials, errors = collect(workloads())
     assert not errors, errors[0]
     assert len(trials) >= 100
-    verdicts = {str(mutant): judge(mutant, trials[mutant]) for mutant in random.Random(0).sample(list(trials), 30)}
+    verdicts = {
+        str(mutant): judge(mutant, outcome(trials[mutant])) for mutant in random.Random(0).sample(list(trials), 30)
+    }
     assert not {mutant: verdict for mutant, verdict in verdicts.items() if verdict in FAILURES}
     assert {"RaceError", "DeadlockError"} <= set(verdicts.values())
 
