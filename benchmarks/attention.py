@@ -1,6 +1,6 @@
 """Times the attention and norm examples: `python benchmarks/attention.py [prefill] [decode] [norm]`.
 
-Attention runs beside torch's cuDNN attention. The two kernels that memory bounds run beside a copy of as many bytes.
+Prefill runs beside torch's cuDNN attention, and the norm beside a copy of as many bytes.
 """
 
 import runpy
@@ -28,12 +28,6 @@ def example(file: str, name: str):
 
 def check(out: torch.Tensor, expected: torch.Tensor) -> None:
     assert (out.float() - expected.float()).norm() < 5e-3 * expected.float().norm(), "the example's result is wrong"
-
-
-def beside_a_copy(label: str, call, nbytes: int, sets: int) -> None:
-    source, target = normal(2, sets, nbytes // 4)  # half the bytes are read, and half written
-    ours, copy = timing.compare({"ours": call, "copy": lambda at: target[at].copy_(source[at])}, sets).values()
-    print(f"{label}: {ours:.1f} us, {nbytes / ours / 1e3:.0f} GB/s, {copy / ours:.0%} of a copy")
 
 
 def time_prefill(kernels: dict, batch: int, heads: int, length: int, causal: bool) -> None:
@@ -65,8 +59,8 @@ def time_decode(sequences: int, length: int, parts: int, heads: int = 8, group: 
     keys, values = (cache[0, table[0]].transpose(0, 1).flatten(1, 2).float() for cache in (k, v))
     expected = scaled_dot_product_attention(q[0].view(heads, group, -1).float(), keys, values).flatten(0, 1)
     check(kernel(q, k[0], v[0], table, lengths)[0], expected)
-    label = f"decoding {sequences} x {length} in {parts} parts"
-    beside_a_copy(label, lambda at: kernel(q, k[at], v[at], table, lengths), nbytes, sets)
+    (us,) = timing.compare({"ours": lambda at: kernel(q, k[at], v[at], table, lengths)}, sets).values()
+    print(f"decoding {sequences} x {length} in {parts} parts: {us:.1f} us, {nbytes / us / 1e3:.0f} GB/s")
 
 
 def time_norm(rows: int, width: int) -> None:
@@ -75,9 +69,13 @@ def time_norm(rows: int, width: int) -> None:
     expected = rms_norm(x[0].float() + residual[0], [width], weight.float(), 1e-6)
     kernel(x[0], residual[0], weight, out[0])
     check(out[0], expected)
-    beside_a_copy(
-        f"norm {rows} x {width}", lambda at: kernel(x[at], residual[at], weight, out[at]), 8 * rows * width, sets
-    )
+    source, target = normal(2, sets, 2 * rows, width)  # the norm too reads two matrices and writes two
+    contenders = {
+        "ours": lambda at: kernel(x[at], residual[at], weight, out[at]),
+        "copy": lambda at: target[at].copy_(source[at]),
+    }
+    us, copy = timing.compare(contenders, sets).values()
+    print(f"norm {rows} x {width}: {us:.1f} us, {2 * source[0].nbytes / us / 1e3:.0f} GB/s, {copy / us:.0%} of a copy")
 
 
 def prefill() -> None:

@@ -1,8 +1,8 @@
 """Flash attention for Hopper, with the schedule of FlashAttention-3 (Shah and others, 2024).
 
-Softmax takes over half as long as the products, so it must hide behind them, and it does so twice. A consumer works on
-one tile's scores while the product of the last tile's weights is in flight. And two consumers take turns to start their
-products, so that one computes exponentials while the other has the tensor cores.
+Softmax must hide behind the products, and it does so in two ways. A consumer starts on one tile's scores while the
+product of the last tile's weights is in flight. And two consumers take turns to start their products, so that one
+computes exponentials while the other has the tensor cores.
 
 Tensors are [batch, heads, length, head size], and heads may share keys and values.
 """
@@ -66,14 +66,15 @@ class Softmax(wl.Class):
     def __init__(self, head_size: int):
         self.scale = math.log2(math.e) / math.sqrt(head_size)  # so that powers of 2 serve for those of e
         self.peak = self.register_tensor(dtype=float32, shape=[ROWS, 1], init=-math.inf)
-        self.mass = self.register_tensor(dtype=float32, shape=[ROWS, 1], init=0)
+        # A row's weights are summed in 8 parts, which saves threads from exchanging them at every step.
+        self.mass = self.register_tensor(dtype=float32, shape=[ROWS, 8], init=0)
         self.decay = self.register_tensor(dtype=float32, shape=[ROWS, 1], init=0)
 
     def weigh(self, scores: wl.RegisterTensor) -> wl.RegisterTensor:
         raised = self.maximum(self.peak, self.max(scores, dim=1, keepdim=True) * self.scale)
         weights = self.approx.exp2(scores * self.scale - raised)
         self.peak, self.decay = raised, self.approx.exp2(self.peak - raised)
-        self.mass = self.mass * self.decay + self.sum(weights, dim=1, keepdim=True)
+        self.mass = self.mass * self.decay + self.sum(weights.reshape(ROWS, TILE // 8, 8), dim=1)
         return weights
 
 
@@ -153,7 +154,7 @@ class Attention(wl.Script):
         self.gemm(weights, v.tiles[v_stage], total)
         total.wait()
         v.ring.release(v_stage)
-        return total.read() * self.reciprocal(softmax.mass)
+        return total.read() * self.reciprocal(self.sum(softmax.mass, dim=1, keepdim=True))
 
     def send(self, result: wl.RegisterTensor, staging: wl.SharedTensor, out: GlobalTensor, top: int32) -> None:
         self.tma.wait_group(0, read=True)
