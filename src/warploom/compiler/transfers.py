@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 
@@ -15,12 +14,12 @@ from warploom.dtypes import DataType, int8, int32, unsigned
 from warploom.ir.core import Run
 from warploom.ir.expr import TRUE, Element, Expr, apply, as_expr, cast, fit, index, substitute
 from warploom.ir.memory import BarrierRef, GlobalMemory, Window
-from warploom.ir.operators import NOT, SELECT
+from warploom.ir.operators import AND, NOT, OR
 from warploom.ir.tiles import CopyTile, Tile, tiles_in
 from warploom.isa.buffer import REACH, BufferLoad
 from warploom.isa.cp_async import CopyAsync
 from warploom.isa.machine import Address
-from warploom.isa.memory import Load, LoadMatrix, Store, StoreAsync, StoreMatrix
+from warploom.isa.memory import Load, LoadMatrix, Piecemeal, Store, StoreAsync, StoreMatrix
 from warploom.layout.register import RegisterLayout, coalesced, replicated
 from warploom.targets import Target
 
@@ -76,24 +75,29 @@ class Places:
         self.mask = reader(b, window.where, layout)
         self.busy = self.thread < layout.busy_threads if layout.busy_threads < layout.num_threads else TRUE
 
-    def vectors(self, length: int) -> tuple[Address, Expr]:
-        """For the `i`-th vector of that many registers. It must be inside as a whole."""
+    def _masks(self, length: int) -> tuple[Expr, ...]:
+        """Of the elements of the `i`-th vector; just one if they agree."""
+        firsts = np.arange(0, self.layout.num_registers, length)
+        return tuple(self.mask(firsts + step) for step in range(length if splits_vectors(self.window) else 1))
+
+    def _locate(self, length: int, where: Expr) -> tuple[Address, Expr]:
         layout, firsts = self.layout, np.arange(0, self.layout.num_registers, length)
-        origin = tuple(start(firsts) for start in self.origin)
-        window = replace(self.window, origin=origin, where=self._all_over(firsts, length))
+        window = replace(self.window, origin=tuple(start(firsts) for start in self.origin), where=where)
         register = index(len(firsts)) * length
         address = _address(window, layout.thread_position(self.thread), layout.register_position(register))
         return address, window.contains(layout.position(self.thread, register)) & self.busy
 
-    def stragglers(self, length: int) -> tuple[Address, Expr]:
-        """For the `i`-th register, if the mask cuts through its vector."""
-        address, inside = self.vectors(1)
-        firsts = np.arange(self.layout.num_registers) // length * length
-        return address, inside & apply(NOT, self._all_over(firsts, length))
+    def vectors(self, length: int) -> tuple[Address, Expr]:
+        """For the `i`-th vector of that many registers. It must be inside as a whole."""
+        return self._locate(length, reduce(partial(apply, AND), self._masks(length)))
 
-    def _all_over(self, firsts: np.ndarray, length: int) -> Expr:
-        steps = range(length if splits_vectors(self.window) else 1)
-        return reduce(operator.and_, (self.mask(firsts + step) for step in steps))
+    def stragglers(self, kind: type[Load | Store], held: Held, length: int, wanted: Expr = TRUE) -> Piecemeal:
+        """Moves what is inside of the vectors that the mask cuts through."""
+        masks, count = self._masks(length), self.layout.num_registers // length
+        some, every = (reduce(partial(apply, joining), masks) for joining in (OR, AND))
+        address, cut = self._locate(length, some & apply(NOT, every))
+        elements = tuple(vector(held, index(count) * length + step, 1) for step in range(length))
+        return Piecemeal(kind, elements, address, masks, wanted & cut, count=count)
 
 
 def first_copy(b: Lowering, layout: RegisterLayout) -> Expr:
@@ -175,10 +179,7 @@ def load(b: Lowering, window: Window, layout: RegisterLayout, into: Held | None 
         else:
             b.emit(Load(vector(held, i, length), address, inside, count=count))
         if length > 1 and splits_vectors(window):
-            rest, each = b.declare("rest", window.dtype, ordered), index(ordered.num_registers)
-            address, inside = places.stragglers(length)
-            b.emit(Load(vector(rest, each, 1), address, inside, count=ordered.num_registers))
-            b.fill(held.registers, apply(SELECT, inside, rest.registers[each], held.registers[each]))
+            b.emit(places.stragglers(Load, held, length))
     return held
 
 
@@ -197,8 +198,7 @@ def store(b: Lowering, window: Window, held: Held, barrier: BarrierRef | None = 
         assert isinstance(source, Run)
         b.emit(StoreAsync(source, address, first & inside, barrier, count=count))
     if length > 1 and splits_vectors(window):
-        address, inside = places.stragglers(length)
-        b.emit(Store(vector(held, index(count * length), 1), address, first & inside, count=count * length))
+        b.emit(places.stragglers(Store, held, length, first))
 
 
 def plan_copy(op: CopyTile, target: Target) -> tuple[RegisterLayout, int | None]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -104,6 +104,35 @@ class Store(Instruction):
     def run(self, warp: Machine) -> None:
         offsets = warp.spread(self.address.offset, self.count)
         warp.store(warp.memory(self.address), offsets, warp.get(self.source, self.count), warp.value(self.mask))
+
+
+@dataclass(eq=False)
+class Piecemeal(Instruction):
+    """Loads or stores a vector an element at a time, but only in lanes where it is `cut`, which are usually none."""
+
+    kind: type[Load | Store]
+    elements: tuple[Run | Element, ...]
+    address: Address
+    masks: tuple[Expr, ...]
+    cut: Expr
+
+    def text(self, c: Writer) -> str:
+        moves = (
+            self.kind(element, replace(self.address, offset=self.address.offset + at * width_of(element)), mask)
+            for at, (element, mask) in enumerate(zip(self.elements, self.masks, strict=True))
+        )
+        return f"if ({c(self.cut)}) {{ {'; '.join(move.text(c) for move in moves)}; }}"
+
+    def run(self, warp: Machine) -> None:
+        memory, cut = warp.memory(self.address), warp.spread(self.cut, self.count)
+        offsets = warp.spread(self.address.offset, self.count)
+        for at, (element, mask) in enumerate(zip(self.elements, self.masks, strict=True)):
+            held, width, taking = warp.get(element, self.count), width_of(element), cut & warp.value(mask)
+            if self.kind is Store:
+                warp.store(memory, offsets + at * width, held, taking)
+            else:
+                loaded = warp.load(memory, offsets + at * width, width, taking)
+                warp.put(element, self.count, np.where(taking[..., None], loaded, held))
 
 
 @dataclass(eq=False)
