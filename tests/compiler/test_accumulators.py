@@ -12,6 +12,7 @@ from machines import Probe, on, script
 import warploom as wl
 from warploom import float16, float32, int32, void_p
 from warploom.codegen.toolchain import disassemble
+from warploom.compiler import accumulators
 from warploom.runtime.arguments import FROM_TORCH
 
 TARGET = "sm_100a"
@@ -133,6 +134,28 @@ def test_one_product_feeds_the_next_through_tensor_memory(machine, chain):
     built = chain.compile(2, 0.5, torch.empty(8), torch.empty(8), target=TARGET)
     assert_sound(built, r"UTC[HQ]MMA tmem\[")
     assert " HMMA" not in disassemble(built.build(), built.target)
+
+
+def test_an_operand_in_tensor_memory_outlives_its_product(monkeypatch):
+    def body(self, x_ptr: ~float16, out_ptr: ~float32):
+        self.begin(4)
+        x, inner = self.shared_tensor(dtype=float16, shape=[64, 16]), self.accumulator([64, 64])
+        self.store_shared(x, self.read(x_ptr, 64, 16))
+        self.sync()
+        self.gemm(x, x.transpose(), inner)
+        inner.wait()
+        total = self.accumulator([64, 16])
+        for step in range(3):
+            self.gemm((inner.read() + step).to(float16), x, total)
+        total.wait()
+        self.write(out_ptr, total.read())
+
+    x, out = integers(64, 16), torch.empty(64, 16)
+    run(body, x.half(), out)
+    assert torch.equal(out, (3 * x @ x.T + 3) @ x)
+    wait = accumulators._Mover.wait
+    monkeypatch.setattr(accumulators._Mover, "wait", lambda mover, n: "inner.read" in mover.span.text or wait(mover, n))
+    assert "a tcgen05 store" in report(wl.RaceError, script(body), x.half(), out, target=TARGET)
 
 
 @pytest.mark.parametrize("target", ["sm_90a", TARGET])
