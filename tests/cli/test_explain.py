@@ -111,7 +111,7 @@ def test_consumers_and_rings_get_rows_of_their_own(tmp_path):
     page = explain(Path(__file__).with_name("staged.py"), tmp_path)
     rows = [attributes["title"] for tag, attributes in page.tags if tag == "span" and "title" in attributes]
     assert rows[:3] == ["warps 0-3", "warps 4-7", "warp 8"] and len(set(rows[3:])) == 4
-    assert page.figure("Occupancy") == "18%" and "1 block an SM, limited by registers" in page.text
+    assert "Occupancy, set by registers18% 1 block a multiprocessor" in page.text
 
 
 def test_pictures_show_the_documented_fragment_and_swizzle():

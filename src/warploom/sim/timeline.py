@@ -135,9 +135,11 @@ class Timeline:
         alike: dict[Any, list[SharedMemory]] = defaultdict(list)
         for tiles in sorted(cycled, key=lambda tiles: tiles.start):
             alike[tuple(id(step) for _, steps in sorted(uses[tiles].items()) for step in steps)].append(tiles)
-        names = distinct_names(sorted(cycled, key=lambda tiles: tiles.start))
+        names = distinct_names([group[0] for group in alike.values()])
+        for first, *others in alike.values():
+            names[first] += "".join(dict.fromkeys(f", {tiles.name}" for tiles in others if tiles.name != first.name))
         return {
-            f"{', '.join(names[tiles] for tiles in group)} [{number}]": _with_lives(steps)
+            f"{names[group[0]]} [{number}]": _with_lives(steps)
             for group in alike.values()
             for number, steps in sorted(uses[group[0]].items())
         }
