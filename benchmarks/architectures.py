@@ -162,7 +162,7 @@ def fast_generation(folder):
         expected = generated(model)
     except Exception as error:
         return "not tried: `generate` fails without it", repr(error)
-    found = generated(wl.nn.speed_up(model, max_length=16, fuse=False))
+    found = generated(wl.speed_up(model, max_length=16, fuse=False))
     return "wrong" if differ(found, expected) else "pass", f"{(found - expected).norm() / expected.norm():.1e}"
 
 

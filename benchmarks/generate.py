@@ -50,7 +50,7 @@ def measure(kind):
     eager = tokens_a_second(model, EAGER_TOKENS)
     joined = eager if kind == "bf16" else tokens_a_second(wl.nn.join_layers(model), EAGER_TOKENS)
     start = time.perf_counter()
-    wl.nn.speed_up(model)
+    wl.speed_up(model)
     setup = time.perf_counter() - start
     gc.collect()
     torch.cuda.reset_peak_memory_stats()

@@ -102,7 +102,7 @@ def scores(model, tokens, **options):
 def test_generate_gives_what_it_gave(options):
     model, padded = windowed(), torch.cat([TOKENS, TOKENS * (TOKENS > 14).cummax(1).values])
     expected = [scores(model, tokens, **options) for tokens in (TOKENS, padded, TOKENS[:, :2], TOKENS)]
-    wl.nn.speed_up(model)
+    wl.speed_up(model)
     with fused(model, False):
         found = [scores(model, tokens, **options) for tokens in (TOKENS, padded, TOKENS[:, :2], TOKENS)]
     torch.testing.assert_close(found, expected)
@@ -111,7 +111,7 @@ def test_generate_gives_what_it_gave(options):
 
 def test_a_recording_is_kept_until_the_model_changes():
     peft = pytest.importorskip("peft")
-    model = wl.nn.speed_up(peft.get_peft_model(windowed(), peft.LoraConfig(target_modules=["q_proj"])).eval())
+    model = wl.speed_up(peft.get_peft_model(windowed(), peft.LoraConfig(target_modules=["q_proj"])).eval())
 
     def cache():
         scores(model, TOKENS)
@@ -127,7 +127,7 @@ def test_a_recording_is_kept_until_the_model_changes():
 
 
 def test_a_fast_model_can_be_copied_and_saved(tmp_path):
-    model = wl.nn.speed_up(windowed())
+    model = wl.speed_up(windowed())
     expected, twin = scores(model, TOKENS), copy.deepcopy(model)
     assert twin.generate.__self__.model is twin and torch.equal(scores(twin, TOKENS), expected)
     torch.save(model.state_dict(), io.BytesIO())
@@ -137,10 +137,10 @@ def test_a_fast_model_can_be_copied_and_saved(tmp_path):
 
 def test_models_that_a_graph_cannot_follow_are_refused():
     with pytest.raises(TypeError, match="not Linear"):
-        wl.nn.speed_up(torch.nn.Linear(8, 8))
+        wl.speed_up(torch.nn.Linear(8, 8))
     mamba = transformers.MambaForCausalLM(transformers.MambaConfig(vocab_size=8, hidden_size=16, num_hidden_layers=1))
     with pytest.raises(ValueError, match="keeps more than keys and values"):
-        wl.nn.speed_up(mamba)
+        wl.speed_up(mamba)
 
 
 @pytest.mark.gpu
@@ -149,7 +149,7 @@ def test_a_replayed_step_gives_the_logits_of_an_eager_one(fuse):
     model, tokens = windowed().cuda(), TOKENS.cuda()
     prompts = tokens, tokens[:, :3], torch.cat([tokens, tokens * (tokens > 14).cummax(1).values])
     expected = [scores(model, each) for each in prompts]
-    wl.nn.speed_up(model, fuse=fuse)
+    wl.speed_up(model, fuse=fuse)
     torch.testing.assert_close([scores(model, each) for each in prompts], expected, atol=1e-4, rtol=0)
     assert model.generate.__self__.graph is not None
 

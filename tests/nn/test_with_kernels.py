@@ -81,5 +81,18 @@ def test_a_lora_adapter_runs_compiled(device):
     model = peft.inject_adapter_in_model(config, converted(layers, "int4")).to(device)
     x = torch.randn(3, 128, device=device).half()
     torch.compiler.reset()
-    with wl.simulate("sm_80"), torch.no_grad():
+    with wl.simulate("sm_80"):  # the adapter is trainable, and only a backward pass is refused
         assert torch.equal(torch.compile(model, fullgraph=True, backend="aot_eager")(x), model(x))
+
+
+@every_kind
+def test_a_converted_layer_follows_autocast(kind):
+    model = torch.nn.Sequential(torch.nn.Linear(128, 32, dtype=torch.bfloat16))
+    x = torch.randn(3, 128)
+    with wl.simulate("sm_80"), torch.no_grad():
+        with torch.autocast("cpu", torch.bfloat16):
+            expected, found = model(x), converted(model, kind)(x)
+        assert found.dtype == torch.bfloat16 and torch.equal(found, model(x.bfloat16()))
+        assert (found - expected).norm() < 0.15 * expected.norm()
+        with pytest.raises(TypeError, match="float32"):
+            model(x)
