@@ -18,7 +18,7 @@ from workloads import EXAMPLES
 import warploom as wl
 from warploom import float16, float32
 from warploom.lang.control import Attributes
-from warploom.pipeline import Load, Ring, pipelined
+from warploom.pipeline import Load, Outbox, Ring, pipelined
 
 SIDE, STEPS = 64, 5
 
@@ -39,12 +39,12 @@ class Witness(NamedTuple):
 
 
 class Built(wl.Script):
-    warps = 4
+    warps, blocks = 4, 1
 
     def __call__(self, x: wl.GlobalTensor, w: wl.GlobalTensor, out: wl.GlobalTensor) -> None:
-        self.attrs.blocks, self.attrs.warps = 1, self.warps
+        self.attrs.blocks, self.attrs.cluster_blocks, self.attrs.warps = self.blocks, self.blocks, self.warps
         self.x, self.w = x, w
-        self.store_global(out, self.work(), offsets=[0, 0])
+        self.store_global(out, self.work(), offsets=[self.blockIdx.x * SIDE, 0])
 
     def zeros(self) -> wl.RegisterTensor:
         return self.register_tensor(dtype=float32, shape=[SIDE, SIDE], init=0)
@@ -76,6 +76,31 @@ class ThreadsReadRing(Built):
             total += self.load_shared(tiles[stage]).to(float32)
             ring.release(stage)
         return total
+
+
+class PeersShareRing(Built):
+    """Each of two blocks also releases its peer's stages, so neither may exit early."""
+
+    warps, blocks = 1, 2
+
+    def work(self) -> wl.RegisterTensor:
+        ring = Ring(2, 1, peers=2)
+        writer, reader = ring.cursor(), ring.cursor()
+        for _ in range(ring.stages):
+            for _ in ring.fill(writer):
+                pass
+            ring.release(ring.take(reader))
+        ring.drain(writer)
+        return self.zeros()
+
+
+class OutboxReused(Built):
+    def work(self) -> wl.RegisterTensor:
+        outbox = Outbox(self.w, self.shared_tensor(dtype=float16, shape=[2, SIDE, SIDE]), [SIDE, SIDE])
+        for step in range(STEPS):
+            outbox.store(self.zeros().to(float16), [0, step * SIDE])
+        outbox.close()
+        return self.zeros()
 
 
 class LoopAmongOthers(Built):
@@ -165,6 +190,9 @@ WITNESSES = (
     Witness("another warp uses a new barrier at once", ThreadsReadRing, added="for new barriers"),
     Witness("threads read a stage that TMA refills", ThreadsReadRing, added="between proxies"),
     Witness("lanes read the stage that one of them releases", ThreadsReadRing, ("self.sync()", "ring.release(")),
+    Witness("a peer releases the block's stages", PeersShareRing, ("self.mbarrier.wait(", "ring.drain(")),
+    Witness("an outbox goes round its buffers", OutboxReused, ("self.tma.wait_group(", "outbox.store(")),
+    Witness("an outbox goes round its buffers", OutboxReused, ("self.sync()", "outbox.store(")),
     Witness("threads have just written a product's registers", LoopAmongOthers, added="before a product"),
     Witness("other tiles hold the loop's memory", LoopAmongOthers, ("self.sync()", IN_LOOP)),
     Witness("other tiles hold the loop's memory", partial(COPYING, warps=1), ("self.sync()", IN_LOOP)),
