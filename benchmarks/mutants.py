@@ -154,7 +154,7 @@ def unreached(mutants: Iterable[Mutant]) -> Iterator[Span]:
 
 @cache
 def _workloads(only: str) -> list[Workload]:
-    return [workload for workload in (*examples(), *library(shortlists=True)) if only in workload.name]
+    return [workload for workload in (*examples(), *library(every_kind=True)) if only in workload.name]
 
 
 def _mutate(

@@ -12,7 +12,6 @@ import torch
 
 import warploom as wl
 from warploom.gemm.loops.base import Plan
-from warploom.gemm.plans import SHORTLIST
 from warploom.ops.api import as_product
 from warploom.ops.products import FP8_LINEAR, MATMUL
 from warploom.ops.routes import Prepared
@@ -107,7 +106,7 @@ PRODUCTS = (
     (batched, 120, 40, 520, "sm_90a", 2),
     (batched_along_k, 120, 40, 520, "sm_90a", 2),
     *((dense, 20, 35, 261, target, 2) for target in MAIN_TARGETS),
-    (int4, 3, 520, 4096, "sm_90a", 2),
+    (int4, 3, 136, 8192, "sm_90a", 2),
     (int4, 3, 128, 4096, "sm_90a", 132),
     (int4, 3, 64, 260, "sm_90a", 2),
     (int4, 136, 392, 1024, "sm_90a", 2),
@@ -121,12 +120,21 @@ PRODUCTS = (
 )
 
 
-def library(shortlists: bool) -> Iterator[Workload]:
-    """With `shortlists`, in each plan that tuning would try, and not only in the cost model's favourite."""
+def _kind(plan: Plan) -> tuple[object, ...]:
+    """Plans of one kind differ in their sizes, and not in how they synchronise."""
+    t = plan.tiling
+    return plan.loop, plan.schedule, t.store, t.splits > 1, t.peers > 1, t.warps > 4
+
+
+def library(every_kind: bool) -> Iterator[Workload]:
+    """With `every_kind`, in the cost model's favourite plan of each kind, and not only in its favourite of all."""
     for product, m, n, k, target, sms in PRODUCTS:
         with wl.simulate(target, sms=sms):
             layer, rows, _ = product(m, n, k)
-        for plan in layer.ranked(rows)[: SHORTLIST if shortlists else 1]:
+        favourites: dict[object, Plan] = {}
+        for plan in layer.ranked(rows):
+            favourites.setdefault(every_kind and _kind(plan), plan)
+        for plan in favourites.values():
             yield Workload(f"{product.__name__} {m}x{n}x{k}", target, sms, partial(_run, plan, product, m, n, k))
     for target in "sm_90a", "gfx942":
         yield Workload("flatmm 24x128x1024", target, 2, partial(flatmm, 24, 128, 1024))

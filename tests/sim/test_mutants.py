@@ -10,7 +10,7 @@ from workloads import examples, library
 from warploom.errors import Span
 
 
-@pytest.mark.parametrize("workloads", [examples, lambda: library(shortlists=False)], ids=["examples", "library"])
+@pytest.mark.parametrize("workloads", [examples, lambda: library(every_kind=False)], ids=["examples", "library"])
 def test_mutants_are_reported_or_harmless(workloads):
     trials, errors = collect(workloads())
     assert not errors, errors[0]
