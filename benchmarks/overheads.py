@@ -15,7 +15,7 @@ import torch
 import warploom as wl
 from warploom import ops
 from warploom.cli.problems import W4A16
-from warploom.ops.api import as_product
+from warploom.ops.api import prepare_linear
 
 
 def seconds(call, repeats: int = 1, wait: bool = True) -> float:
@@ -31,11 +31,10 @@ def seconds(call, repeats: int = 1, wait: bool = True) -> float:
 def at_new_row_counts(weight, most: int = 2048) -> list[float]:
     """Each M once, in random order, after calls that compile and load each of the layer's kernels."""
     x = torch.randn(most, weight.shape[1], device="cuda", dtype=torch.float16)
-    product, tensors, options = as_product(x, weight, None, None, None)
-    layer = product.prepare(tensors, None, options).layer
+    layer = prepare_linear(x, weight).layer
     ops.warm_up([(weight, None)], x.dtype, max_rows=most)
     seen = [most, *{layer.choice(m): m for m in range(1, most + 1)}.values()]
-    for m in seen:
+    for m in seen * 2:
         wl.linear(x[:m], weight)
     inputs, times = [x[:m] for m in random.Random(0).sample(range(1, most), most - 1) if m not in seen], []
     for rows in inputs:

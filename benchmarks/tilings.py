@@ -31,7 +31,7 @@ import warploom as wl
 from warploom.cli.shapes import SHAPES
 from warploom.gemm.costs import Rates
 from warploom.gemm.plans import Layer, rounded
-from warploom.ops.api import as_product
+from warploom.ops.api import prepare_linear
 from warploom.ops.products import FP8_LINEAR
 from warploom.ops.routes import Prepared
 from warploom.runtime.timing import COLD_BYTES
@@ -69,23 +69,18 @@ class Memory:
         return pool[first : first + count].view(shape)
 
 
-def linear(x: torch.Tensor, weight: object) -> Prepared:
-    product, tensors, options = as_product(x, weight, None, None, None)
-    return product.prepare(tensors, None, options)
-
-
 def dense(take: Callable, m: int, n: int, k: int) -> Prepared:
-    return linear(take(torch.float16, m, k), take(torch.float16, n, k))
+    return prepare_linear(take(torch.float16, m, k), take(torch.float16, n, k))
 
 
 def int4(take: Callable, m: int, n: int, k: int) -> Prepared:
     words, scales = take(torch.int32, k // 128, n // 16, 256), take(torch.float16, k // 128, n, 2)
-    return linear(take(torch.float16, m, k), wl.Int4Weight(words, scales, None, (n, k), 128, 128))
+    return prepare_linear(take(torch.float16, m, k), wl.Int4Weight(words, scales, None, (n, k), 128, 128))
 
 
 def fp8(take: Callable, m: int, n: int, k: int) -> Prepared:
     x_scale, w_scale = take(torch.float32, k // 128, m + -m % 4).T[:m], take(torch.float32, wl.cdiv(n, 128), k // 128)
-    return FP8_LINEAR.prepare((take(E4M3, m, k), x_scale, take(E4M3, n, k), w_scale), None, (torch.bfloat16,))
+    return FP8_LINEAR.prepare((take(E4M3, m, k), x_scale, take(E4M3, n, k), w_scale, None), (torch.bfloat16,))
 
 
 # The call, its suite, and its table in `gemm/rates.toml`.

@@ -12,10 +12,9 @@ import torch
 
 import warploom as wl
 from warploom.gemm.loops.base import Plan
-from warploom.ops.api import as_product
+from warploom.ops.api import prepare_linear
 from warploom.ops.products import FP8_LINEAR, MATMUL
 from warploom.ops.routes import Prepared
-from warploom.quant import Weight
 from warploom.runtime.arguments import target_of
 from warploom.targets import MAIN_TARGETS
 
@@ -54,35 +53,30 @@ def _halves(*shape: int) -> torch.Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(0)).half()
 
 
-def _linear(x: torch.Tensor, weight: Weight) -> Prepared:
-    product, tensors, options = as_product(x, weight, None, None, None)
-    return product.prepare(tensors, None, options)
-
-
 def dense(m: int, n: int, k: int) -> Prepared:
-    return _linear(_halves(m, k), _halves(n, k))
+    return prepare_linear(_halves(m, k), _halves(n, k))
 
 
 def batched(m: int, n: int, k: int) -> Prepared:
-    return MATMUL.prepare((_halves(2, m, k), _halves(2, k, n)), None, (None,))
+    return MATMUL.prepare((_halves(2, m, k), _halves(2, k, n), None), (None,))
 
 
 def batched_along_k(m: int, n: int, k: int) -> Prepared:
-    return MATMUL.prepare((_halves(2, m, k), _halves(2, n, k).mT), None, (None,))
+    return MATMUL.prepare((_halves(2, m, k), _halves(2, n, k).mT, None), (None,))
 
 
 def int4(m: int, n: int, k: int) -> Prepared:
-    return _linear(_halves(m, k), wl.quantize(_halves(n, k), "int4", group_size=128))
+    return prepare_linear(_halves(m, k), wl.quantize(_halves(n, k), "int4", group_size=128))
 
 
 def fp8(m: int, n: int, k: int) -> Prepared:
-    return _linear(_halves(m, k), wl.quantize(_halves(n, k), "fp8"))
+    return prepare_linear(_halves(m, k), wl.quantize(_halves(n, k), "fp8"))
 
 
 def fp8_scaled_by_rows(m: int, n: int, k: int) -> Prepared:
     x, w = (_halves(rows, k).to(torch.float8_e4m3fn) for rows in (m, n))
     tensors = x, torch.ones(m, k // 128), w, torch.ones(n // 128, k // 128)
-    return FP8_LINEAR.prepare(tensors, None, (torch.bfloat16,))
+    return FP8_LINEAR.prepare((*tensors, None), (torch.bfloat16,))
 
 
 def flatmm(m: int, n: int, k: int) -> object:

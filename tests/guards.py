@@ -82,12 +82,13 @@ class Plans:
     def __init__(self, product, tensors, options, out):
         self.bands = Bands()
         self.out = self.bands.around(out)
-        self.layer, self.rows, self.tensors = product.prepare(tuple(map(self.bands.around, tensors)), self.out, options)
+        self.layer, self.rows, self.tensors = product.prepare((*map(self.bands.around, tensors), self.out), options)
         self.ranked = self.layer.ranked(self.rows)
 
     @staticmethod
     def of_linear(x, weight, out, bias=None, activation=None):
-        return Plans(*as_product(x, weight, bias, activation, None), out)
+        product, tensors, options = as_product(x, weight, bias, activation=activation)
+        return Plans(product, tensors[:-1], options, out)
 
     def run(self, plan):
         self.out.fill_(torch.nan)

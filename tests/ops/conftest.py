@@ -16,6 +16,7 @@ def forget_layers():
     for product in vars(products).values():
         if isinstance(product, products.Operator):
             product.routes.clear()
+            product.repeats.clear()
             product.layer.cache_clear()
 
 

@@ -174,7 +174,7 @@ def test_the_operators_check_a_weights_tensors(rand):
 
 
 def test_the_tables_of_routes_are_bounded(rand, monkeypatch, fresh_layers):
-    monkeypatch.setattr(routes, "MOST_WEIGHTS", 2)
+    monkeypatch.setattr(routes, "MOST_KEYS", 2)
     for n in 8, 16, 24:
         wl.linear(rand(2, K), rand(n, K))
     assert [key[0][0] for key in wl.ops.products.LINEAR.routes] == [16, 24]

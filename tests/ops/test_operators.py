@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import warploom as wl
-from warploom.ops.api import as_product
+from warploom.ops.api import prepare_linear
 from warploom.runtime import cache, tuner
 
 KINDS = ["dense", "int4", "fp8"]
@@ -142,9 +142,8 @@ def test_tuning_takes_an_empty_k(kind, monkeypatch, tmp_path):
 def test_a_stored_winner_serves_its_rows_unless_it_no_longer_exists(monkeypatch, tmp_path, fresh_layers):
     def layer():
         fresh_layers()
-        product, tensors, options = as_product(randn(3, K, device="cpu"), weight("dense", "cpu"), None, None, None)
         with wl.simulate():
-            return product.prepare(tensors, None, options).layer
+            return prepare_linear(randn(3, K, device="cpu"), weight("dense", "cpu")).layer
 
     monkeypatch.setenv("WARPLOOM_CACHE_DIR", str(tmp_path))
     first = layer()

@@ -10,7 +10,7 @@ from library import assert_sound, whole_int4
 import warploom as wl
 from warploom.compiler.banks import bank_conflicts
 from warploom.gemm.plans import rounded, row_counts
-from warploom.ops.api import as_product
+from warploom.ops.api import prepare_linear
 from warploom.ops.products import FP8_LINEAR
 
 HALF, E4M3 = torch.float16, torch.float8_e4m3fn
@@ -134,10 +134,7 @@ def test_tokens_that_are_repeated_to_fill_a_product_are_stored_once(tokens):
 
 def layer(target, weight, activation=None):
     with wl.simulate(target):
-        product, tensors, options = as_product(
-            torch.empty(2, weight.shape[1], dtype=HALF), weight, None, activation, None
-        )
-        return product.prepare(tensors, None, options).layer
+        return prepare_linear(torch.empty(2, weight.shape[1], dtype=HALF), weight, activation=activation).layer
 
 
 @pytest.mark.parametrize("target", ["sm_90a", "sm_100a"])

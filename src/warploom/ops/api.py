@@ -11,9 +11,9 @@ import torch
 from warploom.gemm.plans import rounded, row_counts
 from warploom.ops.operators import Operator
 from warploom.ops.products import FP8_LINEAR, FP8_WEIGHT_LINEAR, INT4_LINEAR, LINEAR, MATMUL
-from warploom.ops.routes import TUNING
+from warploom.ops.routes import Prepared
 from warploom.quant import Fp8Weight, Int4Weight, Weight
-from warploom.runtime.modes import precompile, setting
+from warploom.runtime.modes import TUNING, precompile, setting
 
 Tensor = torch.Tensor
 
@@ -22,7 +22,7 @@ def matmul(a: Tensor, b: Tensor, *, out: Tensor | None = None, out_dtype: torch.
     """`a @ b` in fp16 or bf16, summed in fp32, with `torch.matmul`'s shapes and any strides."""
     if torch._C._is_any_autocast_enabled():
         a, b = _autocast(a), _autocast(b)
-    return MATMUL((a, b), out, out_dtype)
+    return MATMUL.call((a, b, out), (out_dtype,))
 
 
 def linear(
@@ -37,17 +37,30 @@ def linear(
     """`activation(x @ weight.T + bias)`, rounded once. With an `Fp8Weight`, `x` is first quantised per 1x128."""
     if torch._C._is_any_autocast_enabled():
         x, weight = _autocast(x), _autocast(weight)
-    product, tensors, options = as_product(x, weight, bias, activation, out_dtype)
-    return product(tensors, out, *options)
+    product, tensors, options = as_product(x, weight, bias, out, activation, out_dtype)
+    return product.call(tensors, options)
 
 
-def as_product(x: Tensor, weight: Weight, bias: Tensor | None, *options: Any) -> tuple[Operator, Any, Any]:
+def as_product(
+    x: Tensor,
+    weight: Weight,
+    bias: Tensor | None = None,
+    out: Tensor | None = None,
+    activation: str | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> tuple[Operator, tuple[Any, ...], tuple[Any, ...]]:
     """The product that takes this kind of weight, with its tensors and its options."""
     if isinstance(weight, Int4Weight):
-        return INT4_LINEAR, (x, weight.words, weight.scales, weight.columns, bias), (*weight.shape, *options)
+        tensors = x, weight.words, weight.scales, weight.columns, bias, out
+        return INT4_LINEAR, tensors, (*weight.shape, activation, out_dtype)
     if isinstance(weight, Fp8Weight):
-        return FP8_WEIGHT_LINEAR, (x, weight.values, weight.scales, bias), options
-    return LINEAR, (x, weight, bias), options
+        return FP8_WEIGHT_LINEAR, (x, weight.values, weight.scales, bias, out), (activation, out_dtype)
+    return LINEAR, (x, weight, bias, out), (activation, out_dtype)
+
+
+def prepare_linear(*arguments: Any, **keywords: Any) -> Prepared:
+    product, tensors, options = as_product(*arguments, **keywords)
+    return product.prepare(tensors, options)
 
 
 def _autocast(operand: Any) -> Any:
@@ -67,7 +80,7 @@ def fp8_linear(
     out_dtype: torch.dtype = torch.bfloat16,
 ) -> Tensor:
     """`x @ w.T` for e4m3 operands with fp32 scales, per 1x128 of `x` and per 128x128 of `w`. `out` keeps its dtype."""
-    return FP8_LINEAR((x, x_scale, w, w_scale), out, out_dtype if out is None else None)
+    return FP8_LINEAR.call((x, x_scale, w, w_scale, out), (out_dtype if out is None else None,))
 
 
 @contextmanager
@@ -97,8 +110,7 @@ def warm_up(
         for weight, bias in {kind(*layer): layer for layer in layers}.values():
             x = torch.empty(2, weight.shape[1], dtype=dtype, device=weight.device)
             for rows in x[:1], x:  # a lone row may be a layer of its own
-                product, tensors, options = as_product(rows, weight, bias, None, out_dtype)
-                layer, _, given = product.prepare(tensors, None, options)
+                layer, _, given = prepare_linear(rows, weight, bias, out_dtype=out_dtype)
                 if layer is not None:
                     for plan in {layer.choice(m) for m in (counts if len(rows) > 1 else [1])}:
                         layer.program(plan).run(len(rows), given)

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from warploom.errors import ArgumentTypeError, Error
@@ -42,20 +43,21 @@ class Operator(Product):
         torch.library.register_fake(self.operator, self._fake, lib=_LIBRARY)
         torch.library.register_autograd(self.operator, self._backward, setup_context=self._keep_shapes, lib=_LIBRARY)
 
-    def __call__(self, tensors: tuple[Any, ...], out: Tensor | None, *options: Any) -> Tensor:
-        traced = torch.compiler.is_compiling() or is_in_torch_dispatch_mode()
-        if not traced and (result := self.repeat(tensors, out, options)) is not None:
+    def call(self, tensors: tuple[Any, ...], options: tuple[Any, ...]) -> Tensor:
+        """The last of the tensors is `out`."""
+        traced = is_dynamo_compiling() or is_in_torch_dispatch_mode()
+        if not traced and (result := self.repeat(tensors, options)) is not None:
             return result
-        named = dict(zip([*self.names, "out"], (*tensors, out)))
+        named, out = dict(zip([*self.names, "out"], tensors)), tensors[-1]
         given = {name: t for name, t in named.items() if t is not None or name not in (*self.optional, "out")}
         for name, tensor in given.items():
             if not isinstance(tensor, Tensor):
                 raise ArgumentTypeError(f"`{name}` must be a tensor, not {type(tensor).__name__}")
         if not traced and not self._is_for_torch([check_tensor(*item) for item in given.items()], out):
-            return self.launch(tensors, out, options)
+            return self.launch(tensors, options)
         if out is None:
-            return self.operator(*tensors, *options)
-        result = self.operator(*tensors, *options[:-1], options[-1] or out.dtype)
+            return self.operator(*tensors[:-1], *options)
+        result = self.operator(*tensors[:-1], *options[:-1], options[-1] or out.dtype)
         check_output(out, result.shape, options[-1])
         return out.copy_(result)
 
@@ -68,7 +70,7 @@ class Operator(Product):
         )
 
     def _run(self, *arguments: Any) -> Tensor:
-        call = arguments[: len(self.names)], None, arguments[len(self.names) :]
+        call = (*arguments[: len(self.names)], None), arguments[len(self.names) :]
         result = self.repeat(*call)
         return self.launch(*call) if result is None else result
 

@@ -1,18 +1,18 @@
 """From a product's tensors to its launches, at a cost that does not depend on having seen this many rows.
 
 A first call is checked in full, and leaves a `Route`: a guard that knows such tensors again, whatever their rows, and
-the layer that they make. A later call passes the guard, works out its launches from M, and puts in its addresses.
+the layer that they make. With other rows, a call passes that guard and works out its launches from M. They are kept
+for a while, as a `Repeat`, which only puts in new addresses.
 """
 
 from __future__ import annotations
 
-import itertools
 import math
 import operator
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 from functools import lru_cache
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -22,15 +22,19 @@ from warploom.gemm.problem import Problem
 from warploom.ops import checks
 from warploom.ops.checks import Footprint
 from warploom.runtime.arguments import check_memory, check_sizes, common_device, target_of
-from warploom.runtime.modes import DEPENDENT, INTERCEPTOR, PRECOMPILING, SIMULATION
+from warploom.runtime.modes import INTERCEPTOR, MODE, PRECOMPILING, TUNING
 from warploom.runtime.program import MOST_ROWS, ROWS, Run, Step, View, allocator
 from warploom.targets import Target
 
 Recipe = tuple[list[Step], Problem]  # the steps come first
+Repeat = Callable[[Sequence[Tensor]], Tensor | None]
 Geometry = tuple[tuple[Any, ...], tuple[Any, ...]]  # a shape, and strides
 
-MOST_WEIGHTS, MOST_ROUTES, MOST_SHAPES = 1024, 16, 512  # each table drops its oldest entry for a new one
-TUNING: ContextVar[bool] = ContextVar("tuning", default=False)
+MOST_KEYS, MOST_ENTRIES = 512, 16  # of a table, and under one key
+LOW_ADDRESS = 1 << 40  # freed storage starts at 0, so a view of it lies below this
+_guard: Any = cast(Any, torch._C)._dynamo.guards.TensorGuards  # of class, dtype, device, sizes and dispatch keys
+_STATIC = {"dynamic_dims_sizes": None, "dynamic_dims_strides": None}
+_address = Tensor.data_ptr
 _PADDED_ROWS = (ROWS + 3) // 4 * 4  # as between the columns of FP8 scales
 
 
@@ -64,6 +68,15 @@ def as_matrices(geometries: Sequence[Geometry]) -> tuple[int, list[Geometry]] | 
     return m if rows is ROWS else 1, matrices
 
 
+class Table(OrderedDict[Any, list[Any]]):
+    """Drops its oldest key for a new one, so that it never has to be emptied."""
+
+    def add(self, key: Any, entry: Any) -> None:
+        self[key] = [entry, *self.get(key, ())][:MOST_ENTRIES]
+        if len(self) > MOST_KEYS:
+            self.popitem(last=False)
+
+
 class Prepared(NamedTuple):
     """A checked call. Tests and benchmarks walk its layer's plans."""
 
@@ -73,7 +86,7 @@ class Prepared(NamedTuple):
 
 
 class Product:
-    """A call takes tensors, `out`, and options that end with `out_dtype`. Its first tensors and `out` hold the rows."""
+    """A call has tensors that end with `out`, and options that end with `out_dtype`. `out` and the first hold rows."""
 
     names: list[str]
     row_operands: ClassVar[int] = 1
@@ -82,8 +95,8 @@ class Product:
     recipe: Callable[..., Recipe]  # takes their views, that of the result, and the same options
 
     def __init__(self) -> None:
-        self.routes: dict[Any, list[Route]] = {}
-        self.layer = lru_cache(maxsize=MOST_WEIGHTS)(self._layer)
+        self.routes, self.repeats = Table(), Table()
+        self.layer = lru_cache(maxsize=MOST_KEYS)(self._layer)
 
     def shape(self, *arguments: Any) -> tuple[int, ...]:
         return (*arguments[0].shape[:-1], arguments[self.row_operands].shape[0])
@@ -92,48 +105,44 @@ class Product:
         """Whether all rows meet one matrix."""
         return True
 
-    def repeat(self, tensors: tuple[Any, ...], out: Tensor | None, options: tuple[Any, ...]) -> Tensor | None:
-        """The result, if a route takes the call."""
-        if PRECOMPILING.get() is None and INTERCEPTOR.get() is None and not TUNING.get():
-            key, given = self._sorted(tensors, out, options)
-            for route in self.routes.get(key, ()):
-                if route.guard(*given) and (result := route.run(given)) is not None:
+    def repeat(self, tensors: tuple[Any, ...], options: tuple[Any, ...]) -> Tensor | None:
+        """The result, if such a call has been checked before."""
+        try:
+            key = tensors[self.row_operands].shape, options, MODE.get(), tensors[0].shape
+        except (AttributeError, RuntimeError):  # it is no plain tensor, as the checks will say
+            return None
+        for route, guard, repeat in self.repeats.get(key, ()):
+            if (given := route.given(tensors)) and guard(*given) and (result := repeat(given)) is not None:
+                return result
+        for route in self.routes.get(key[:3], ()):
+            if (given := route.given(tensors)) and route.guard(*given) and (repeat := route.bind(given)):
+                self.repeats.add(key, (route, _guard(*given, **_STATIC).check, repeat))
+                if (result := repeat(given)) is not None:
                     return result
         return None
 
-    def _sorted(self, tensors: tuple[Any, ...], out: Tensor | None, options: tuple[Any, ...]) -> tuple[Any, list[Any]]:
-        """Where the call's routes are kept, and the tensors that it has."""
-        given, present, simulation = [], 0, SIMULATION.get()
-        for tensor in (*tensors, out):
-            present += present + (tensor is not None)
-            if tensor is not None:
-                given.append(tensor)
-        weight = getattr(tensors[self.row_operands], "shape", None)
-        return (weight, options, present, simulation and simulation.target), given
-
-    def launch(self, tensors: tuple[Any, ...], out: Tensor | None, options: tuple[Any, ...]) -> Tensor:
+    def launch(self, tensors: tuple[Any, ...], options: tuple[Any, ...]) -> Tensor:
         """Checks a call in full, and makes it."""
-        layer, rows, given = self.prepare(tensors, out, options)
-        result, direct = given[-1], PRECOMPILING.get() is None and INTERCEPTOR.get() is None
+        layer, rows, given = self.prepare(tensors, options)
+        result, held, mode = given[-1], self.row_operands, MODE.get()
         if layer is None:
             for at in range(len(result) if result.numel() else 0):
-                parts = (*(tensor[at] for tensor in tensors[: self.row_operands]), *tensors[self.row_operands :])
-                if self.repeat(parts, result[at], options) is None:
-                    self.launch(parts, result[at], options)
+                parts = (*(tensor[at] for tensor in tensors[:held]), *tensors[held:-1], result[at])
+                if self.repeat(parts, options) is None:
+                    self.launch(parts, options)
             return result
-        if direct and TUNING.get() and result.is_cuda and not torch.cuda.is_current_stream_capturing():
+        timed = TUNING.get() and PRECOMPILING.get() is None and INTERCEPTOR.get() is None and result.is_cuda
+        if timed and not torch.cuda.is_current_stream_capturing():
             layer.tune(rows, given)
-            self.routes.clear()
+            self.repeats.clear()
         layer.program(layer.choice(rows)).run(rows, given)
-        if direct:
-            key, route = self._sorted(tensors, out, options)[0], Route(self, layer, tensors, given, out is None)
-            self.routes[key] = [route, *self.routes.get(key, [])[: MOST_ROUTES - 1]]
-            if len(self.routes) > MOST_WEIGHTS:
-                self.routes.pop(next(iter(self.routes)), None)
+        if mode.direct:
+            self.routes.add((tensors[held].shape, options, mode), Route(self, layer, tensors, given, mode.dependent))
         return result
 
-    def prepare(self, tensors: tuple[Any, ...], out: Tensor | None, options: tuple[Any, ...]) -> Prepared:
-        named = {name: tensor for name, tensor in zip([*self.names, "out"], (*tensors, out)) if tensor is not None}
+    def prepare(self, call: tuple[Any, ...], options: tuple[Any, ...]) -> Prepared:
+        named = {name: tensor for name, tensor in zip([*self.names, "out"], call) if tensor is not None}
+        *tensors, out = call
         device = common_device(named)
         target = target_of(device)
         for name, tensor in named.items():
@@ -167,63 +176,90 @@ class Product:
 
 
 class Route:
-    def __init__(self, product: Product, layer: Layer, tensors: Sequence[Any], given: list[Tensor], new: bool) -> None:
-        self.product, self.layer, self.new, self.is_layer = product, layer, new, product.is_layer(tensors)
+    def __init__(
+        self, product: Product, layer: Layer, tensors: Sequence[Any], given: list[Tensor], dependent: bool
+    ) -> None:
+        self.product, self.layer, self.dependent, self.is_layer = product, layer, dependent, product.is_layer(tensors)
+        self.absent = [at for at, tensor in enumerate(tensors) if tensor is None]
+        self.present = operator.itemgetter(*(at for at, tensor in enumerate(tensors) if tensor is not None))
         self.names = [name for name, tensor in zip(product.names, tensors) if tensor is not None]
         self.footprints, self.dtype, self.device = [*map(Footprint.of, given)], given[-1].dtype, given[-1].device
-        self.holding = [*range(product.row_operands), *([] if new else [len(given) - 1])]
+        self.new = tensors[-1] is None
+        self.holding = [*range(product.row_operands), *([] if self.new else [len(given) - 1])]
         held = [self.footprints[at][:2] for at in (*range(product.row_operands), -1)]
         self.presented = (product.presented(held, self.is_layer) or (0, []))[1]
-        self.needs_gradient = any(tensor.requires_grad for tensor in (given if new else given[-1:]))
+        self.needs_gradient = any(tensor.requires_grad for tensor in (given if self.new else given[-1:]))
 
-        # The guard of torch.compile: it compares class, dtype, device, sizes, strides and dispatch keys.
-        given = given[: len(given) - new]
+        given = given[: len(given) - self.new]
         sizes, strides = (
             [[None] * t.dim() if at in self.holding else list(get(t)) for at, t in enumerate(given)]
             for get in (Tensor.size, Tensor.stride)
         )
-        guards: Any = torch._C._dynamo.guards
-        self.guard = guards.TensorGuards(*given, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
+        self.guard = _guard(*given, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
         self.remainders = [tensor.data_ptr() % 16 for tensor in given]
-        self.bind = lru_cache(maxsize=MOST_SHAPES)(self._bind)
+        self.usual = not (any(self.remainders) or self.needs_gradient)
 
-    def run(self, given: list[Tensor]) -> Tensor | None:
-        addresses = []
-        for tensor, remainder in zip(given, self.remainders):
-            addresses.append(address := tensor.data_ptr())
-            if address & 15 != remainder or address <= 4 * tensor.storage_offset():  # freed storage starts at 0
+    def given(self, tensors: tuple[Any, ...]) -> tuple[Tensor, ...]:
+        """The tensors that it needs, unless there are others."""
+        for at in self.absent:
+            if tensors[at] is not None:
+                return ()
+        return self.present(tensors)
+
+    def addresses(self, given: Sequence[Tensor]) -> list[int] | None:
+        """Unless they differ in what no guard sees: alignment, freed storage, or the need for a gradient."""
+        addresses = [*map(_address, given)]
+        if self.usual and not math.gcd(16, *addresses) & 15 and min(addresses) > LOW_ADDRESS:
+            return addresses
+        for tensor, address, remainder in zip(given, addresses, self.remainders):
+            if address % 16 != remainder or address <= tensor.storage_offset() * tensor.itemsize:
                 return None
-        bound = self.bind(DEPENDENT.get(), *[(given[at].shape, given[at].stride()) for at in self.holding])
-        if bound is None or (self.needs_gradient and torch.is_grad_enabled()):
-            return None
-        launch, allocate, reaches = bound
-        if allocate is not None:
-            given.append(result := allocate())
-            addresses.append(result.data_ptr())
-        else:
-            result = given[-1]
-            for address, (least, most, name, operand, out) in zip(addresses, reaches):
-                if least < addresses[-1] - address < most:
-                    checks.check_apart(name, operand, out, addresses[-1] - address)
-            torch._C._increment_version((result,))
-        launch(given, addresses)
-        return result
+        return None if self.needs_gradient and torch.is_grad_enabled() else addresses
 
-    def _bind(self, dependent: bool, *geometries: Geometry) -> tuple[Run, Any, list[Any]] | None:
-        """The launches, the result's allocator, and the distances within which `out` could meet each operand."""
-        held, out, allocate, reaches = list(geometries), self.footprints[-1], None, []
+    def bind(self, given: Sequence[Tensor]) -> Repeat | None:
+        held: list[Geometry] = [(tuple(given[at].shape), given[at].stride()) for at in self.holding]
         if self.new:
-            shape = (*held[0][0][:-1], out.shape[-1]) if self.is_layer else out.shape
-            held.append((shape, tuple(itertools.accumulate(shape[:0:-1], operator.mul, initial=1))[: len(shape)][::-1]))
-            allocate = allocator(*held[-1], self.dtype, self.device)
+            shape = (*held[0][0][:-1], self.footprints[-1].shape[-1]) if self.is_layer else self.footprints[-1].shape
+            held.append((shape, (shape[1], 1) if len(shape) == 2 else _contiguous(shape)))
         found = self.product.presented(held, self.is_layer)
-        if found is None or found[1] != self.presented:
+        if found is None or found[1] != self.presented or self.addresses(given) is None:
             return None
-        if not self.new:
-            if (out := Footprint(*held[-1], out.itemsize)).overlaps_itself():
+        launch = self.layer.program(self.layer.choice(found[0])).bind(found[0], self.device, self.dependent)
+        return self._allocating(launch, held[-1]) if self.new else self._writing(launch, held)
+
+    def _allocating(self, launch: Run, result: Geometry) -> Repeat:
+        allocate = allocator(*result, self.dtype, self.device)
+
+        def repeat(given: Sequence[Tensor]) -> Tensor | None:
+            if (addresses := self.addresses(given)) is None:
                 return None
-            least = -out.span
-            for at, (name, operand) in enumerate(zip(self.names, self.footprints)):
-                operand = Footprint(*held[at], operand.itemsize) if at in self.holding else operand
-                reaches.append((least, operand.span, name, operand, out))
-        return self.layer.program(self.layer.choice(found[0])).bind(found[0], self.device, dependent), allocate, reaches
+            addresses.append(_address(out := allocate()))
+            launch((*given, out), addresses)
+            return out
+
+        return repeat
+
+    def _writing(self, launch: Run, held: list[Geometry]) -> Repeat | None:
+        footprints = self.footprints.copy()
+        for at, geometry in zip(self.holding, held, strict=True):
+            footprints[at] = Footprint(*geometry, footprints[at].itemsize)
+        if (out := footprints.pop()).overlaps_itself():
+            return None
+        least, spans, apart = -out.span, [footprint.span for footprint in footprints], dict[int, int]()
+
+        def repeat(given: Sequence[Tensor]) -> Tensor | None:
+            if (addresses := self.addresses(given)) is None:
+                return None
+            for at, span in enumerate(spans):
+                if least < (distance := addresses[-1] - addresses[at]) < span and distance != apart.get(at):
+                    checks.check_apart(self.names[at], footprints[at], out, distance)
+                    apart[at] = distance
+            torch._C._increment_version(given[-1:])
+            launch(given, addresses)
+            return given[-1]
+
+        return repeat
+
+
+def _contiguous(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

@@ -65,7 +65,7 @@ def pack(image: bytes, name: str, first: Launch, device: int) -> Callable[[Launc
     driver, context, current_stream = _driver(), _primary_context(device).value, torch._C._cuda_getCurrentRawStream
     get_context, launch_kernel = driver.cuCtxGetCurrent, driver.cuLaunchKernelEx
     config, parameters, current = _config(first), Parameters(first), c_void_p()
-    config_ref, current_ref, pointers, array = byref(config), byref(current), parameters.pointers, parameters.array
+    config_ref, current_ref, point_at, array = byref(config), byref(current), parameters.point_at, parameters.array
     tensor_maps = [_EncodedMap(*entry) for entry in zip(parameters.maps, first.maps, strict=True)]
     attributes, packed = config.attribute_count, None
 
@@ -83,7 +83,7 @@ def pack(image: bytes, name: str, first: Launch, device: int) -> Callable[[Launc
         if current.value != context:  # another device is current, or this thread has not used CUDA yet
             with _on(device):
                 return run(launch, addresses)
-        pointers[:] = addresses
+        point_at(*addresses)
         for tensor_map in tensor_maps:
             if addresses[tensor_map.tensor] != tensor_map.address:
                 tensor_map.point_at(addresses[tensor_map.tensor])

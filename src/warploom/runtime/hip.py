@@ -33,7 +33,8 @@ def pack(image: bytes, name: str, first: Launch, device: int) -> Callable[[Launc
     def run(launch: Launch, addresses: Sequence[int]) -> None:
         if 0 in launch.grid:
             return
-        parameters.scalars.raw, parameters.pointers[:] = launch.scalars, addresses
+        parameters.scalars.raw = launch.scalars
+        parameters.point_at(*addresses)
         stream.value = current_stream(device)
         runtime.hipGetDevice(byref(current))
         if current.value == device:

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from warploom.errors import ArgumentError
 from warploom.runtime.built import BuiltKernel, build_all
@@ -26,14 +26,30 @@ SIMULATION: ContextVar[Simulation | None] = ContextVar("simulation", default=Non
 PRECOMPILING: ContextVar[dict[BuiltKernel, None] | None] = ContextVar("precompiling", default=None)
 INTERCEPTOR: ContextVar[Callable[[Any], None] | None] = ContextVar("interceptor", default=None)  # gets each `Call`
 DEPENDENT: ContextVar[bool] = ContextVar("dependent", default=True)
+TUNING: ContextVar[bool] = ContextVar("tuning", default=False)
+
+
+class Mode(NamedTuple):
+    """All of the above in one, for calls that have no time to ask each."""
+
+    direct: bool = True  # calls are neither intercepted, nor only compiled, nor tuned
+    dependent: bool = True
+    simulated: Target | None = None
+
+
+_ORDINARY = Mode()
+MODE: ContextVar[Mode] = ContextVar("mode", default=_ORDINARY)
 
 
 @contextmanager
 def setting(variable: ContextVar[Any], value: T) -> Iterator[T]:
-    token = variable.set(value)
+    token, simulation = variable.set(value), SIMULATION.get()
+    direct = PRECOMPILING.get() is None and INTERCEPTOR.get() is None and not TUNING.get()
+    summary = MODE.set(Mode(direct, DEPENDENT.get(), simulation.target if simulation else None))
     try:
         yield value
     finally:
+        MODE.reset(summary)
         variable.reset(token)
 
 

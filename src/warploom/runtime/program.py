@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from operator import itemgetter
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 
@@ -23,7 +22,10 @@ from warploom.runtime.tuner import first_that_compiles
 MOST_ROWS = COMPACT // 2
 ROWS: Any = Var("rows", int32, (1, MOST_ROWS))
 
-Run = Callable[[list[torch.Tensor], list[int]], None]  # takes the call's tensors, and their addresses
+_private: Any = torch._C
+_empty_here = _private._dynamo.guards._empty_strided_cuda
+
+Run = Callable[[Sequence[torch.Tensor], list[int]], None]  # takes the call's tensors, and their addresses
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,11 +60,12 @@ class View(NamedTuple):
 
 def allocator(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
     """On the current GPU it allocates as compiled graphs do, in half the time of `torch.empty`."""
-    anywhere, private = partial(torch.empty_strided, shape, strides, dtype=dtype, device=device), cast(Any, torch._C)
-    if device.type != "cuda":
-        return anywhere
-    current, index, here = private._cuda_getDevice, device.index, private._dynamo.guards._empty_strided_cuda
-    return lambda: here(shape, strides, dtype) if current() == index else anywhere()
+    index = device.index  # None on the CPU
+    return lambda: (
+        _empty_here(shape, strides, dtype)
+        if index is not None and _private._cuda_getDevice() == index
+        else torch.empty_strided(shape, strides, dtype=dtype, device=device)
+    )
 
 
 class Step:
@@ -108,16 +111,16 @@ class Program:
         (scalars, counts), index = self.sizes(rows), device.index
         if index not in self.launchers:
             self._load(scalars, device)
-        allocations = [allocator((n,), (1,), t.dtype, device) for n, t in zip(counts, self.temporaries)]
         launches = [
             (launcher, plan(numbers, dependent)[0], pick)
             for numbers, (plan, launcher, pick) in zip(scalars, self.launchers[index])
         ]
+        allocations = counts and [allocator((n,), (1,), t.dtype, device) for n, t in zip(counts, self.temporaries)]
 
-        def run(tensors: list[torch.Tensor], addresses: list[int]) -> None:
-            for allocate in allocations:
-                tensors.append(allocate())  # which keeps it until every launch is made
-                addresses.append(tensors[-1].data_ptr())
+        def run(tensors: Sequence[torch.Tensor], addresses: list[int]) -> None:
+            if allocations:
+                temporaries = [allocate() for allocate in allocations]  # they live until every launch is made
+                addresses += map(torch.Tensor.data_ptr, temporaries)
             for launcher, launch, pick in launches:
                 launcher.run(launch, pick(addresses))
 
