@@ -18,7 +18,7 @@ from workloads import EXAMPLES
 import warploom as wl
 from warploom import float16, float32
 from warploom.lang.control import Attributes
-from warploom.pipeline import Load, Outbox, Ring, pipelined
+from warploom.pipeline import Load, Outbox, Ring, Tiles, pipelined
 
 SIDE, STEPS = 64, 5
 
@@ -92,6 +92,19 @@ class PeersShareRing(Built):
             ring.release(ring.take(reader))
         ring.drain(writer)
         return self.zeros()
+
+
+class PartsLandOverTile(wl.Script):
+    """Two blocks add their sums in the memory of a tile that their warps have only just read."""
+
+    def __call__(self, x: wl.GlobalTensor, w: wl.GlobalTensor, out: wl.GlobalTensor) -> None:
+        self.attrs.warps = 4
+        schedule = Tiles(out.shape, [SIDE, SIDE], STEPS, splits=2)
+        tile = self.shared_tensor(dtype=float32, shape=[SIDE, SIDE])
+        self.store_shared(tile, self.load_global(x, offsets=[0, 0], shape=[SIDE, SIDE]).to(float32))
+        self.sync()
+        for share, first in schedule.summed(self.load_shared(tile), over=[tile]):
+            self.store_global(out, share, offsets=[0, first])
 
 
 class OutboxReused(Built):
@@ -193,6 +206,7 @@ WITNESSES = (
     Witness("a peer releases the block's stages", PeersShareRing, ("self.mbarrier.wait(", "ring.drain(")),
     Witness("an outbox goes round its buffers", OutboxReused, ("self.tma.wait_group(", "outbox.store(")),
     Witness("an outbox goes round its buffers", OutboxReused, ("self.sync()", "outbox.store(")),
+    Witness("threads read the memory that parts land in", PartsLandOverTile, ("self.sync()", "for share, first")),
     Witness("threads have just written a product's registers", LoopAmongOthers, added="before a product"),
     Witness("other tiles hold the loop's memory", LoopAmongOthers, ("self.sync()", IN_LOOP)),
     Witness("other tiles hold the loop's memory", partial(COPYING, warps=1), ("self.sync()", IN_LOOP)),

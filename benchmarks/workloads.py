@@ -95,7 +95,7 @@ PRODUCTS = (
     (dense, 8, 128, 4096, "sm_90a", 132),
     (dense, 264, 520, 520, "sm_100a", 2),
     (dense, 8, 520, 2056, "sm_100a", 2),
-    (dense, 8, 392, 72, "sm_100a", 1),
+    (dense, 8, 256, 200, "sm_100a", 2),
     *((batched, 120, 136, 520, target, 2) for target in MAIN_TARGETS),
     (batched, 120, 40, 520, "sm_90a", 2),
     (batched_along_k, 120, 40, 520, "sm_90a", 2),
