@@ -109,5 +109,9 @@ class Planner:
 planner = lru_cache(maxsize=4096)(Planner)
 
 
+_recent = lru_cache(maxsize=1024)(Planner.__call__)
+
+
 def plan_launch(kernel: Kernel, scalars: Sequence[Any], dependent: bool = True) -> tuple[Launch, tuple[int, ...]]:
-    return planner(kernel)(scalars, dependent)
+    plan = planner(kernel)
+    return plan(scalars, dependent) if plan.converted else _recent(plan, tuple(scalars), dependent)  # as 0.0 == -0.0

@@ -146,7 +146,7 @@ class Product:
         device = common_device(named)
         target = target_of(device)
         for name, tensor in named.items():
-            check_sizes(name, tensor)
+            check_sizes(name, tensor.shape)
             check_memory(name, tensor)
         self.check(*tensors, *options[:-1])
         checks.check_output(out, shape := self.shape(*tensors, *options), options[-1])

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ import torch
 from warploom import dtypes
 from warploom.dtypes import DataType, PointerType
 from warploom.errors import ArgumentError, ArgumentTypeError
-from warploom.lang.parameters import MAX_SIZE, Exact, Maybe, Record, Scalars, form_of
+from warploom.lang.parameters import MAX_SIZE, Exact, Form, Maybe, Record, Scalars, form_of
 from warploom.lang.views import GlobalTensor
 from warploom.runtime.driver import device_target
 from warploom.runtime.modes import SIMULATION
@@ -39,10 +40,7 @@ def sort_arguments(types: Mapping[str, Any], values: tuple[Any, ...]) -> Argumen
         """Keeps what is needed at run time, and returns what is known of it when compiling."""
         if kind is GlobalTensor:
             tensors[name] = check_tensor(name, value)
-            if value.dtype not in FROM_TORCH:
-                raise ArgumentTypeError(f"`{name}` is a tensor of {value.dtype}, which kernels do not have")
-            check_sizes(name, value)
-            form, numbers = form_of(FROM_TORCH[value.dtype], value.shape, value.stride(), value.data_ptr())
+            form, numbers = _described(name, value.dtype, value.shape, value.stride(), value.data_ptr() % 16)
             scalars.extend(numbers)
             return form
         match kind:
@@ -73,6 +71,14 @@ def sort_arguments(types: Mapping[str, Any], values: tuple[Any, ...]) -> Argumen
     return Arguments(known, tuple(scalars), tensors)
 
 
+@lru_cache(maxsize=1024)
+def _described(name: str, dtype: torch.dtype, shape: Any, strides: Any, remainder: int) -> tuple[Form, list[Any]]:
+    if dtype not in FROM_TORCH:
+        raise ArgumentTypeError(f"`{name}` is a tensor of {dtype}, which kernels do not have")
+    check_sizes(name, shape)
+    return form_of(FROM_TORCH[dtype], shape, strides, remainder)
+
+
 def check_tensor(name: str, value: Any) -> torch.Tensor:
     if not isinstance(value, torch.Tensor):
         raise ArgumentTypeError(f"`{name}` must be a tensor, not {type(value).__name__}")
@@ -81,9 +87,9 @@ def check_tensor(name: str, value: Any) -> torch.Tensor:
     return value
 
 
-def check_sizes(name: str, tensor: torch.Tensor) -> None:
-    if max(tensor.shape, default=0) > MAX_SIZE:
-        raise ArgumentError(f"`{name}` has shape {list(tensor.shape)}: no axis may be longer than {MAX_SIZE}")
+def check_sizes(name: str, shape: Sequence[int]) -> None:
+    if max(shape, default=0) > MAX_SIZE:
+        raise ArgumentError(f"`{name}` has shape {list(shape)}: no axis may be longer than {MAX_SIZE}")
 
 
 def check_memory(name: str, tensor: torch.Tensor) -> None:
@@ -93,7 +99,7 @@ def check_memory(name: str, tensor: torch.Tensor) -> None:
     if tensor.is_neg():
         raise ArgumentError(f"`{name}` is a negated view of its memory: pass `{name}.resolve_neg()`")
     needed, held = tensor.storage_offset() * tensor.itemsize + span_bytes(tensor), tensor.untyped_storage().nbytes()
-    if tensor.numel() and (needed > held or not tensor.data_ptr()):
+    if (needed > held or not tensor.data_ptr()) and tensor.numel():
         raise ArgumentError(f"`{name}` needs {needed} bytes, but its storage has been freed or shrunk, to {held}")
 
 
