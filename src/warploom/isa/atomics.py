@@ -30,7 +30,7 @@ _TYPES = {
 }
 TYPES = tuple(_TYPES)
 
-_MEANINGS: dict[str, Callable[..., np.ndarray]] = {
+_MEANINGS: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "min": np.minimum,
     "max": np.maximum,
