@@ -32,7 +32,7 @@ class Attention(wl.Script):
 
         products, total = self.accumulator([rows, columns]), self.accumulator([rows, size])
         peak = self.register_tensor(dtype=float32, shape=[rows, 1], init=-math.inf)  # each row's largest score so far
-        mass = self.register_tensor(dtype=float32, shape=[rows, 1], init=0)  # and the sum of its weights
+        mass = self.register_tensor(dtype=float32, shape=[rows, 8], init=0)  # and its weights' sum, in 8 parts
         for step, (k_tile, v_tile) in enumerate(pipelined(wl.cdiv(keys, columns), *loads, stages=3)):
             self.gemm(q_tile, k_tile.transpose(), products, accumulate=False, policy="row")
             products.wait()
@@ -42,10 +42,11 @@ class Attention(wl.Script):
                 scores = self.where(self.arange(columns) < end - left, scores, -math.inf)
             raised = self.maximum(peak, self.max(scores, dim=1, keepdim=True) * scale)
             weights, decay = self.approx.exp2(scores * scale - raised), self.approx.exp2(peak - raised)
-            peak, mass = raised, mass * decay + self.sum(weights, dim=1, keepdim=True)
+            peak, mass = raised, mass * decay + self.sum(weights.reshape(rows, columns // 8, 8), dim=1)
             total.scale(decay)
             self.gemm(weights.to(v.dtype), v_tile, total, policy="row")
-        self.store_global(out[batch, head], (total.read() * self.reciprocal(mass)).to(out.dtype), offsets=[top, 0])
+        result = total.read() * self.reciprocal(self.sum(mass, dim=1, keepdim=True))
+        self.store_global(out[batch, head], result.to(out.dtype), offsets=[top, 0])
 
 
 def main(device: str) -> None:
