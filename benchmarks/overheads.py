@@ -3,6 +3,7 @@
 python benchmarks/overheads.py        (needs a GPU)
 """
 
+import gc
 import os
 import random
 import statistics
@@ -37,6 +38,7 @@ def at_new_row_counts(weight, most: int = 2048) -> list[float]:
     for m in seen * 2:
         wl.linear(x[:m], weight)
     inputs, times = [x[:m] for m in random.Random(0).sample(range(1, most), most - 1) if m not in seen], []
+    gc.collect()  # of what compiling left
     for rows in inputs:
         start = time.perf_counter()
         wl.linear(rows, weight)
