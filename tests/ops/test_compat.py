@@ -1,5 +1,6 @@
 """`wl.compat`: other libraries' contracts."""
 
+import importlib
 import json
 from pathlib import Path
 
@@ -99,3 +100,7 @@ def test_flatmm_refuses_bad_arguments(position, spoil, error, message):
         with pytest.raises(error, match=message):
             wl.compat.flatmm_a8w8_blockscale(*arguments)
     assert not simulation.launched
+
+
+def test_it_is_a_module_that_can_be_imported():
+    assert importlib.import_module("warploom.compat") is wl.compat

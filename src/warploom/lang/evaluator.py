@@ -145,7 +145,8 @@ class Evaluator:
             return function(*args, **kwargs)
         if isinstance(callee, FunctionType) and (function := self.inlinable(inspect.unwrap(callee))):
             return source.rewrapped(callee, function)(*args, **kwargs)  # under a library's decorator
-        if isinstance(callee, type) and (function := self.inlinable(inspect.getattr_static(callee, "__init__"))):
+        is_class = isinstance(callee, type) and not issubclass(callee, BaseException)
+        if is_class and (function := self.inlinable(inspect.getattr_static(callee, "__init__"))):
             instance: Any = object.__new__(callee)
             self.births[id(instance), ""] = instance, self.builder.block
             function(instance, *args, **kwargs)
