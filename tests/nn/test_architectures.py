@@ -103,6 +103,7 @@ def test_t5_keeps_its_fp32_layers_in_float16(tmp_path):
     model = wl.from_pretrained(tmp_path / "dense")
     layer = model.encoder.block[0].layer[1].DenseReluDense
     assert (type(layer.wi), type(layer.wo), layer.wo.weight.dtype) == (wl.nn.Linear, torch.nn.Linear, torch.float32)
-    wl.quantize_model(model, "int4", progress=False).save_pretrained(tmp_path / "int4")
+    with pytest.warns(UserWarning, match=r"stay unquantised.*\.wo\.weight"):
+        wl.quantize_model(model, "int4", progress=False).save_pretrained(tmp_path / "int4")
     found = [each(TOKENS, decoder_input_ids=TOKENS).logits for each in (model, wl.from_pretrained(tmp_path / "int4"))]
     torch.testing.assert_close(*found, atol=0.02, rtol=0)
