@@ -30,7 +30,7 @@ class Target:
 _AMPERE = frozenset({"cp.async", "ldmatrix", "mma", "mbarrier", "named_barriers"})
 _ADA = _AMPERE | {"fp8"}
 _BULK = _ADA | {"stmatrix", "tma", "cluster", "dependent_launch", "elect", "bf16_atomics"}
-_BLACKWELL = _BULK | {"tcgen05", "setmaxnreg", "multicast"}
+_BLACKWELL = _BULK | {"tcgen05", "launch_control", "setmaxnreg", "multicast"}
 _CDNA = frozenset({"mfma", "buffer_loads"})
 
 TARGETS = {

@@ -9,7 +9,7 @@ from pathlib import Path
 import warploom as wl
 
 DOCS = Path(__file__).parents[2] / "docs"
-NAMESPACES = ("approx", "mbarrier", "tma", "wgmma", "tcgen05", "cluster", "fence")
+NAMESPACES = ("approx", "mbarrier", "tma", "wgmma", "tcgen05", "clc", "cluster", "fence")
 OWNERS = [wl.Class, *(type(getattr(wl.Class, name)) for name in NAMESPACES)]
 
 

@@ -56,7 +56,7 @@ def _move_boxes(b: Lowering, op: tiles.BulkCopy, tile: Window, view: Window) -> 
         parameter, position = describe(b, view.part(corner, box), layout.swizzle)
         start = tile.memory.base + layout.unswizzled(tile.locate(corner))
         if op.barrier is not None:
-            b.emit(tma.TmaLoad(parameter, position, start, op.barrier, op.multicast, op.evict))
+            b.emit(tma.TmaLoad(parameter, position, start, op.barrier, op.multicast, op.evict, op.cta_group))
         elif op.kind == "store":
             b.emit(tma.TmaStore(parameter, position, start))
         else:
@@ -105,6 +105,8 @@ def bulk_copy(b: Lowering, op: tiles.BulkCopy) -> None:
             raise CompileError(
                 "with multicast, each block must announce the bytes it receives: call `arrive_and_expect_tx`"
             )
+        if op.barrier.rank is not None:
+            raise CompileError("the block that owns this barrier must announce the bytes: call `arrive_and_expect_tx`")
         b.emit(BarrierExpect(op.barrier, math.prod(tile.shape) * tile.dtype.nbytes))
     if op.kind == "store" and view.memory.shape[view.axes[-1]].multiple * view.dtype.nbytes % tma.PIECE:
         _store_ragged_rows(b, op, tile, view)

@@ -33,7 +33,9 @@ def allocate(b: Lowering, op: TensorAlloc) -> None:
     b.kernel.shared_events.append(("allocate", slots))
     slot = Window(slots, (b.group.which,), (0,), (1,))
     with b.subgroup(0, 32):
-        b.emit(tcgen05.Alloc(Address(slot.address([0])), op.columns, op.var.name or "a tile"))
+        b.emit(
+            tcgen05.Alloc(Address(slot.address([0])), op.columns, op.var.name or "a tile", cta_group=b.kernel.cta_group)
+        )
     b.sync()
     address = transfers.load(b, slot, replicated(b.group.size).local(1))
     b.emit(Let(op.var, address.registers[as_expr(0)]))
@@ -41,7 +43,7 @@ def allocate(b: Lowering, op: TensorAlloc) -> None:
 
 def free(b: Lowering, op: TensorFree) -> None:
     with b.subgroup(0, 32):
-        b.emit(tcgen05.Dealloc(op.var, op.columns))
+        b.emit(tcgen05.Dealloc(op.var, op.columns, cta_group=b.kernel.cta_group))
 
 
 # ---- Loads and stores
@@ -110,10 +112,10 @@ def store(b: Lowering, op: TensorStore) -> None:
 
 
 def product_width(total: TensorWindow, a: Window | TensorWindow, b: Window) -> int:
-    """N of one instruction."""
+    """The columns of `b` that one instruction takes from a block."""
     reachable = isinstance(a, TensorWindow) or describable(a, total.height, TRANSPOSABLE_BITS)
     if reachable and b.dtype in tcgen05.KIND_OF and b.shape[0] * b.dtype.bits % 256 == 0:
-        for width in reversed(divisors(total.shape[1])):
+        for width in reversed(divisors(b.shape[1])):
             if width <= tcgen05.MAX_N and width % 8 == 0 and describable(b.permute([1, 0]), width, TRANSPOSABLE_BITS):
                 return width
     raise CompileError(
@@ -128,14 +130,20 @@ def _descriptor(operand: Window, row: int, k: int) -> Descriptor:
 
 def gemm(b: Lowering, op: TensorGemm) -> None:
     total, dtype, width = op.total, op.b.dtype, product_width(op.total, op.a, op.b)
+    blocks = b.kernel.cta_group
+    if blocks == 2 and (total.height != 128 or total.shape[1] != 2 * width or 2 * width > tcgen05.MAX_N):
+        raise CompileError(
+            f"a block of a pair sums rows in steps of 128 by up to {tcgen05.MAX_N} columns, not {list(total.shape)}"
+        )
     steps = range(0, op.b.shape[0], 256 // dtype.bits)
-    corners = itertools.product(steps, range(total.slabs), range(0, total.shape[1], width))
+    corners = itertools.product(steps, range(total.slabs), range(0, op.b.shape[1], width))
     for number, (k, slab, column) in enumerate(corners):
         if isinstance(op.a, Window):
             left: Descriptor | Expr = _descriptor(op.a, slab * total.height, k)
         else:
             left = op.a.address + slab * op.a.pitch + k * dtype.bits // 32
         right, k_major = _descriptor(op.b.permute([1, 0]), column, k), not isinstance(left, Descriptor) or left.k_major
-        shape = tcgen05.Shape(dtype, dtype, total.height, width, k_major, right.k_major).encode()
+        shape = tcgen05.Shape(dtype, dtype, total.height * blocks, width * blocks, k_major, right.k_major).encode()
         address, accumulate = total.address + slab * total.pitch + column, TRUE if k else op.accumulate
-        b.emit(tcgen05.Mma(tcgen05.KIND_OF[dtype], shape, left, right, address, accumulate, first=number == 0))
+        kind = tcgen05.KIND_OF[dtype]
+        b.emit(tcgen05.Mma(kind, shape, left, right, address, accumulate, number == 0, cta_group=blocks))

@@ -65,6 +65,7 @@ class Kernel:
     max_blocks_per_sm: int | None = None
     dependent: bool = False
     tensor_memory: bool = True  # whether accumulators move there
+    cta_group: int = 1  # the blocks that each of its tcgen05 instructions spans
 
     shared_events: list[tuple[str, SharedMemory]] = field(default_factory=list)  # ("allocate" or "free", memory)
     shared_bytes: int = 0

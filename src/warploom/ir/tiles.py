@@ -161,6 +161,7 @@ class BulkCopy(TileOp):
     barrier: BarrierRef | None = None
     multicast: Expr | None = None
     evict: str | None = None
+    cta_group: int = 1
 
 
 @dataclass(eq=False)

@@ -55,9 +55,9 @@ class Descriptor(Composite):
         )
         return f"{c.define('descriptor', define)}(shared, {c(self.start)}, {self.rest:#x})"
 
-    def read(self, warp: Machine, dtype: DataType, rows: int, by: Stamp) -> np.ndarray:
+    def read(self, warp: Machine, dtype: DataType, rows: int, by: Stamp, rank: int | None = None) -> np.ndarray:
         """The operand as [rows, k], in the type that it is summed in."""
         pieces = piece_addresses(self.rest + warp.uniform(self.start), rows, dtype.nbytes, self.k_major)
-        lines = warp.load(warp.shared(), pieces.ravel(), 16, by=by).reshape(len(pieces), -1)
+        lines = warp.load(warp.shared(rank), pieces.ravel(), 16, by=by).reshape(len(pieces), -1)
         matrix = lines.view(dtype.numpy).astype(sum_type(dtype).numpy)
         return matrix if self.k_major else matrix.T

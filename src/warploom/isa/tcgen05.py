@@ -2,12 +2,15 @@
 
 Tensor memory has 128 lanes of 512 32-bit columns, and an address is `lane << 16 | column`. Handing it from one thread
 to another takes a fence on each side of their barrier. Every instruction here carries its own, so none is ever missing.
+
+Two neighbouring blocks can work as a pair. Each then holds half the rows of `a` and of the sum, and half the columns of
+`b`, at the same addresses, and one thread of either starts the product of both.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import NamedTuple
 
@@ -22,7 +25,7 @@ from warploom.ir.memory import BarrierRef
 from warploom.isa.descriptors import Descriptor
 from warploom.isa.machine import Address, Blocked, Instruction, Machine, Out, Writer
 from warploom.isa.mma import ACCUMULATOR_16X8
-from warploom.isa.tma import receivers
+from warploom.isa.tma import blocks_of, receivers
 from warploom.layout.register import RegisterLayout, local, spatial
 
 LANES, COLUMNS, MAX_N = 128, 512, 256
@@ -74,7 +77,21 @@ class Shape(NamedTuple):
 
 
 @dataclass(eq=False)
-class Alloc(Instruction):
+class Spanning(Instruction):
+    """Acts on one block, or on a pair. All those of a kernel must agree."""
+
+    cta_group: int = field(default=1, kw_only=True)
+
+    def opcode(self, name: str) -> str:
+        return f"tcgen05.{name}.cta_group::{self.cta_group}"
+
+    def together(self, warp: Machine, purpose: str) -> Iterator[Blocked]:
+        """A warp of each block takes part."""
+        return warp.tensor_memory().meet(warp, list(map(warp.tensor_memory, blocks_of(warp, self.cta_group))), purpose)
+
+
+@dataclass(eq=False)
+class Alloc(Spanning):
     """A warp waits for free columns, and writes their address to shared memory."""
 
     slot: Address
@@ -82,40 +99,46 @@ class Alloc(Instruction):
     name: str
 
     def text(self, c: Writer) -> str:
-        alloc = f"tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [$slot], {self.columns}; {BEFORE_SYNC}"
+        alloc = f"{self.opcode('alloc')}.sync.aligned.shared::cta.b32 [$slot], {self.columns}; {BEFORE_SYNC}"
         return c.ptx(f"tcgen05_alloc_{self.columns}", alloc, slot=self.slot)
 
     def run(self, warp: Machine) -> Iterator[Blocked]:
-        address = yield from warp.tensor_memory.allocate(warp, self.columns, self.name)
+        address = yield from warp.tensor_memory().allocate(warp, self.columns, self.name)
+        yield from self.together(warp, f"allocate {self.columns} columns")
         word = np.full((warp.lanes, 1, 1), address, np.uint32).view(np.uint8)
         warp.store(warp.shared(), warp.spread(self.slot.offset, 1), word, np.arange(warp.lanes)[:, None] == 0)
 
 
 @dataclass(eq=False)
-class Dealloc(Instruction):
+class Dealloc(Spanning):
     address: Expr
     columns: int
 
     def text(self, c: Writer) -> str:
-        dealloc = f"{AFTER_SYNC} tcgen05.dealloc.cta_group::1.sync.aligned.b32 $address, {self.columns};"
+        dealloc = f"{AFTER_SYNC} {self.opcode('dealloc')}.sync.aligned.b32 $address, {self.columns};"
         return c.ptx(f"tcgen05_dealloc_{self.columns}", dealloc, address=self.address)
 
-    def run(self, warp: Machine) -> None:
-        warp.tensor_memory.free(warp, warp.uniform(self.address), self.columns)
+    def run(self, warp: Machine) -> Iterator[Blocked]:
+        address = warp.uniform(self.address)
+        for rank in blocks_of(warp, self.cta_group):
+            warp.tensor_memory(rank).check_free(warp, address, self.columns)
+        yield from self.together(warp, f"free {self.columns} columns at {address}")
+        warp.tensor_memory().free(warp, address, self.columns)
 
 
-class Relinquish(Instruction):
+class Relinquish(Spanning):
     """Promises that the block allocates no more, so that another block on the multiprocessor may."""
 
     def text(self, c: Writer) -> str:
-        return c.ptx("tcgen05_relinquish", "tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned;")
+        return c.ptx("tcgen05_relinquish", f"{self.opcode('relinquish_alloc_permit')}.sync.aligned;")
 
-    def run(self, warp: Machine) -> None:
-        warp.tensor_memory.relinquish()
+    def run(self, warp: Machine) -> Iterator[Blocked]:
+        warp.tensor_memory().relinquish()
+        return self.together(warp, "relinquish its permit")
 
 
 @dataclass(eq=False)
-class Mma(Instruction):
+class Mma(Spanning):
     kind: str
     shape: int  # the instruction descriptor
     a: Descriptor | Expr  # or its address in tensor memory
@@ -130,7 +153,7 @@ class Mma(Instruction):
         return c.ptx(
             "tcgen05_mma" + "_first" * self.first,
             f".reg .pred keep; setp.ne.b32 keep, $accumulate, 0; {f'{AFTER_SYNC} ' * self.first}"
-            f"tcgen05.mma.cta_group::1.kind::{self.kind} [$sum], {a}, $b, $shape, keep;",
+            f"{self.opcode('mma')}.kind::{self.kind} [$sum], {a}, $b, $shape, keep;",
             sum=self.total,
             a=self.a,
             b=self.b,
@@ -139,39 +162,42 @@ class Mma(Instruction):
         )
 
     def run(self, warp: Machine) -> None:
-        shape, memory = Shape.decode(self.kind, self.shape), warp.tensor_memory
-        legal = (
-            shape.m in (64, 128) and 8 <= shape.n <= MAX_N and (shape.b_k_major or shape.n * shape.b.bits % 128 == 0)
-        )
+        shape, ranks = Shape.decode(self.kind, self.shape), blocks_of(warp, self.cta_group)
+        rows, columns = shape.m // len(ranks), shape.n // len(ranks)  # that each block brings
+        legal = (rows == 128 or (rows, len(ranks)) == (64, 1)) and 8 <= shape.n <= MAX_N and columns % 8 == 0
+        legal &= shape.b_k_major or columns * shape.b.bits % 128 == 0
         legal &= bool(self.a.rest & VERSION) if isinstance(self.a, Descriptor) else shape.a_k_major
         if not (legal and self.b.rest & VERSION):
             raise warp.fault(SimulationError, f"tcgen05 has no product with these descriptors: {shape}")
-        stamp, lanes = memory.product_stamp(warp), accumulator_lanes(shape.m)
-        if isinstance(self.a, Descriptor):
-            a = replace(self.a, k_major=shape.a_k_major).read(warp, shape.a, shape.m, stamp)
-        else:
-            a = memory.operand(warp, warp.uniform(self.a), lanes).view(shape.a.numpy).astype(np.float32)
-        b = replace(self.b, k_major=shape.b_k_major).read(warp, shape.b, shape.n, stamp)
+        stamp, lanes = warp.tensor_memory().product_stamp(warp), accumulator_lanes(rows)
+        right = replace(self.b, k_major=shape.b_k_major)
+        b = np.concatenate([right.read(warp, shape.b, columns, stamp, rank) for rank in ranks])
         address, accumulate = warp.uniform(self.total), bool(warp.uniform(self.accumulate))
-        memory.add_product(warp, address, lanes, a @ b.T, accumulate)
+        for rank in ranks:
+            memory = warp.tensor_memory(rank)
+            if isinstance(self.a, Descriptor):
+                a = replace(self.a, k_major=shape.a_k_major).read(warp, shape.a, rows, stamp, rank)
+            else:
+                a = memory.operand(warp, warp.uniform(self.a), lanes, stamp).view(shape.a.numpy).astype(np.float32)
+            memory.add_product(warp, address, lanes, a @ b.T, accumulate, stamp)
 
 
 @dataclass(eq=False)
-class Commit(Instruction):
+class Commit(Spanning):
     """Arrives once, here or in each block of `multicast`, when all the thread's earlier products are complete."""
 
     barrier: BarrierRef
     multicast: Expr | None = None
 
     def text(self, c: Writer) -> str:
-        commit, barrier = "tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster", Address.of(self.barrier)
+        commit, barrier = f"{self.opcode('commit')}.mbarrier::arrive::one.shared::cluster", Address.of(self.barrier)
         if self.multicast is None:
             return c.ptx("tcgen05_commit", f"{commit}.b64 [$barrier];", barrier=barrier)
         commit += ".multicast::cluster.b64 [$barrier], $blocks;"
         return c.ptx("tcgen05_commit_multicast", commit, barrier=barrier, blocks=cast(self.multicast, t.uint16))
 
     def run(self, warp: Machine) -> None:
-        finished = warp.tensor_memory.commit(warp)
+        finished = warp.tensor_memory().commit(warp)
         for rank in receivers(warp, self.multicast):
             warp.barrier(self.barrier, rank).arrive(warp, 1, also=finished)
 
@@ -207,7 +233,7 @@ class Load(Transfer):
         )
 
     def run(self, warp: Machine) -> None:
-        cells = warp.tensor_memory.load(warp, warp.uniform(self.address), self.layout.shape)
+        cells = warp.tensor_memory().load(warp, warp.uniform(self.address), self.layout.shape)
         warp.put(self.values, 1, np.ascontiguousarray(cells[*self.layout.table])[:, None].view(np.uint8))
 
 
@@ -221,7 +247,7 @@ class Store(Transfer):
     def run(self, warp: Machine) -> None:
         cells = np.empty(self.layout.shape, np.uint32)
         cells[*self.layout.table] = warp.get(self.values, 1).view(np.uint32)[:, 0]
-        warp.tensor_memory.store(warp, warp.uniform(self.address), cells)
+        warp.tensor_memory().store(warp, warp.uniform(self.address), cells)
 
 
 class WaitStore(Instruction):
@@ -229,4 +255,4 @@ class WaitStore(Instruction):
         return c.ptx("tcgen05_wait_store", f"tcgen05.wait::st.sync.aligned; {BEFORE_SYNC}")
 
     def run(self, warp: Machine) -> None:
-        warp.tensor_memory.wait_stores(warp)
+        warp.tensor_memory().wait_stores(warp)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,12 @@ def receivers(warp: Machine, multicast: Expr | None) -> list[int]:
     """The ranks of the blocks in a multicast mask or, without one, the warp's own."""
     blocks = 1 << warp.rank if multicast is None else warp.uniform(multicast)
     return [rank for rank in range(16) if blocks >> rank & 1]
+
+
+def blocks_of(warp: Machine, cta_group: int) -> range:
+    """The ranks of the warp's own block, or of its pair."""
+    first = warp.rank - warp.rank % cta_group
+    return range(first, first + cta_group)
 
 
 @dataclass(eq=False)
@@ -69,16 +75,21 @@ class BoxCopy(BoxInstruction):
 
 @dataclass(eq=False)
 class TmaLoad(BoxCopy):
-    """Zero-fills outside the tensor. With `multicast` it writes and signals the same places in each block named."""
+    """Zero-fills outside the tensor. With `multicast` it writes and signals the same places in each block named.
+
+    With a `cta_group` of 2 the barrier may be in the pair's other block, and says which side of each pair is signalled.
+    """
 
     barrier: BarrierRef
     multicast: Expr | None
     evict: str | None
+    cta_group: int = 1
     operation = "a TMA load"
 
     def text(self, c: Writer) -> str:
         box, operands = self.spelling()
         policy, modifier, extra = cache_hint(self.evict)
+        modifier = ".cta_group::2" * (self.cta_group == 2) + modifier
         if self.multicast is not None:
             modifier, extra = f".multicast::cluster{modifier}", f", $blocks{extra}"
             operands["blocks"] = cast(self.multicast, uint16)
@@ -98,7 +109,11 @@ class TmaLoad(BoxCopy):
         width = math.gcd(PIECE, box.shape[0] * box.element_bytes)
         (offsets, inside), pieces = self.elements(warp, box, width), self.pieces(warp, box)
         ranks = receivers(warp, self.multicast)
-        barriers = [warp.barrier(self.barrier, rank) for rank in ranks]
+        owner = warp.rank if self.barrier.rank is None else warp.uniform(self.barrier.rank)
+        if owner not in blocks_of(warp, self.cta_group):
+            raise warp.fault(MemoryAccessError, f"a TMA load signals only within its own pair, not at rank {owner}")
+        same_place, side = replace(self.barrier, rank=None), owner % self.cta_group
+        barriers = [warp.barrier(same_place, rank - rank % self.cta_group + side) for rank in ranks]
         for rank, barrier in zip(ranks, barriers, strict=True):
             data = warp.load(tensor, offsets, width, inside, barrier.stamp())
             warp.store(warp.shared(rank), pieces, data.reshape(-1, 16), by=barrier.stamp())

@@ -17,8 +17,9 @@ from warploom.dtypes import DataType
 from warploom.errors import CompileError
 from warploom.ir.core import Assign, Check, Let
 from warploom.ir.expr import Var
+from warploom.ir.memory import BarrierRef
 from warploom.lang.context import builder
-from warploom.lang.hardware import Barrier, Barriers
+from warploom.lang.hardware import Barrier, Barriers, Cluster
 from warploom.lang.products import Accumulator
 from warploom.lang.tensor_memory import TMemoryTensor
 from warploom.lang.values import RegisterTensor, Scalar, coerce, common_shape, common_type, fits
@@ -84,6 +85,30 @@ class TileCell(Cell):
                 f"this was {self.tile!r} before the enclosing block, and cannot become {value!r} in it: use a new name"
             )
         self.tile.assign(value)
+
+
+class BarrierCell(Cell):
+    """One of an array's barriers. In a cluster it may come to be another block's, so it can only be signalled."""
+
+    def __init__(self, name: str, barrier: Barrier) -> None:
+        self.name, self.memory = name, barrier.ref.memory
+        self.cells = [ScalarCell(name, part) for part in self._parts(barrier.ref)]
+
+    def _parts(self, ref: BarrierRef) -> list[Scalar]:
+        rank = Cluster().blockRank if ref.rank is None else Scalar(ref.rank)
+        return [Scalar(ref.index), rank] if builder().kernel.cluster_size > 1 else [Scalar(ref.index)]
+
+    def read(self) -> Barrier:
+        return Barrier(BarrierRef(self.memory, *(cell.read().expr for cell in self.cells)))
+
+    def write(self, value: Any) -> None:
+        if not (isinstance(value, Barrier) and value.ref.memory is self.memory):
+            raise CompileError(
+                f"inside a run-time loop, branch or thread group, `{self.name}` can only become a barrier of the same "
+                "array: use a new name"
+            )
+        for cell, part in zip(self.cells, self._parts(value.ref), strict=True):
+            cell.write(part)
 
 
 class CarriedList(list[Any]):
@@ -242,4 +267,5 @@ class Frame:
         """Moves these names into cells, ahead of a run-time block that assigns them."""
         for name in names:
             if (scope := self.scope_of(name)) is not None:
-                scope[name] = make_cell(name, scope[name], self.types.get(name))
+                value, dtype = scope[name], self.types.get(name)
+                scope[name] = BarrierCell(name, value) if isinstance(value, Barrier) else make_cell(name, value, dtype)

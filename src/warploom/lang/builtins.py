@@ -18,6 +18,7 @@ from warploom.lang import hardware, source
 from warploom.lang.arithmetic import deliver
 from warploom.lang.context import builder, constant_int, constant_shape, data_type, emit, expect
 from warploom.lang.control import Attributes, Dim3, Range, grid_size, static_range
+from warploom.lang.launch_control import LaunchControl
 from warploom.lang.memory import Memory
 from warploom.lang.ordering import Ordering
 from warploom.lang.products import Accumulator, emit_gemm
@@ -51,6 +52,7 @@ class Builtins(Threads, Memory, Ordering):
     tma = hardware.Tma()
     wgmma = hardware.Wgmma()
     tcgen05 = Tcgen05()
+    clc = LaunchControl()
     cluster = hardware.Cluster()
     fence = hardware.Fence()
 

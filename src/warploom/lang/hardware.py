@@ -72,6 +72,14 @@ def local_barrier(barrier: Barrier | Barriers) -> BarrierRef:
     return ref
 
 
+def check_cta_group(cta_group: int) -> int:
+    if one_of(cta_group, "`cta_group`", (1, 2)) == 2:
+        builder().require("tcgen05", "pairs of blocks")
+        if builder().kernel.cluster[0] % 2:
+            raise CompileError("`cta_group=2` pairs blocks along x: first set `attrs.cluster_blocks` to an even size")
+    return cta_group
+
+
 def _mask(mask: Any) -> int:
     blocks = builder().kernel.cluster_size
     return constant_int(mask, f"with {blocks} in `attrs.cluster_blocks`, `multicast_mask`", 1, (1 << blocks) - 1)
@@ -175,21 +183,14 @@ class Tma:
         evict: str | None = None,
         cta_group: int = 1,
     ) -> None:
-        """Starts loading a box the shape of `dst`, zero outside the view. Its bytes are credited to the barrier."""
-        one_of(cta_group, "`cta_group`", (1,))
+        """Starts loading a box the shape of `dst`, zero outside the view. Its bytes are credited to the barrier,
+        which with `cta_group=2` may be in the other block of the pair."""
+        barrier = barrier_ref(mbarrier) if check_cta_group(cta_group) == 2 else local_barrier(mbarrier)
         multicast = None if multicast_mask is None else index_expr(multicast_mask)
         if isinstance(multicast_mask, int):
             _mask(multicast_mask)
-        self._copy(
-            "load",
-            dst,
-            src,
-            offsets,
-            dims,
-            local_barrier(mbarrier),
-            multicast,
-            one_of(evict, "`evict`", (None, *EVICTIONS)),
-        )
+        one_of(evict, "`evict`", (None, *EVICTIONS))
+        self._copy("load", dst, src, offsets, dims, barrier, multicast, evict, cta_group)
 
     def shared_to_global(
         self, src: SharedTensor, dst: GlobalTensor, offsets: Sequence[Int], dims: Sequence[int] | None = None

@@ -11,11 +11,12 @@ from warploom.dtypes import DataType, boolean, int32
 from warploom.errors import CompileError
 from warploom.ir import tiles
 from warploom.ir.builder import Builder
+from warploom.ir.core import walk
 from warploom.ir.expr import Expr, Var
 from warploom.ir.tensor_memory import TensorAlloc, TensorFree, TensorGemm, TensorLoad, TensorStore, TensorWindow
 from warploom.isa import tcgen05
-from warploom.lang.context import builder, constant_shape, data_type, emit, expect, one_of
-from warploom.lang.hardware import Barrier, local_barrier
+from warploom.lang.context import builder, constant_shape, data_type, emit, expect
+from warploom.lang.hardware import Barrier, check_cta_group, local_barrier
 from warploom.lang.products import check_product
 from warploom.lang.values import Bool, Float, Int, RegisterTensor, expand_key, index_expr, resolve_index, to_expr
 from warploom.lang.views import SharedTensor, same_type, spanned_key
@@ -55,13 +56,28 @@ class TMemoryTensor:
         return TensorWindow(self.address, (self.shape[0], self.shape[1]), self.pitch)
 
 
-def _builder(cta_group: int = 1) -> Builder:
-    one_of(cta_group, "`cta_group`", (1,))
-    builder().require("tcgen05", "tensor memory")
-    return builder()
+class _Halves:
+    """The `b` of a pair's product, as a whole."""
+
+    def __init__(self, half: SharedTensor) -> None:
+        self.half, self.dtype, self.shape = half, half.dtype, (*half.shape[:-1], *(2 * n for n in half.shape[-1:]))
+
+    def __repr__(self) -> str:
+        return f"{self.half!r} in each block of a pair"
 
 
-def _whole_warps(cta_group: int = 1) -> Builder:
+def _builder(cta_group: int | None = None) -> Builder:
+    """The kernel's first call settles its `cta_group`, which later ones must repeat."""
+    b = builder()
+    b.require("tcgen05", "tensor memory")
+    if cta_group is not None and check_cta_group(cta_group) != b.kernel.cta_group:
+        if cta_group == 1 or any(isinstance(done, TensorAlloc | tcgen05.Spanning) for done in walk(b.kernel.body)):
+            raise CompileError(f"a kernel has one `cta_group`, and this one began with {b.kernel.cta_group}")
+        b.kernel.cta_group = cta_group
+    return b
+
+
+def _whole_warps(cta_group: int | None = None) -> Builder:
     b = _builder(cta_group)
     if not b.group.is_whole(b.target.warp_size):
         raise CompileError(f"this needs whole warps, not {b.group}")
@@ -74,7 +90,10 @@ class Tcgen05:
     def alloc(
         self, dtype: DataType, shape: Sequence[int], cta_group: int = 1, init: Float | None = None
     ) -> TMemoryTensor:
-        """Reserves `[rows, columns]`, perhaps with an axis of stages before or after the rows, and syncs the group."""
+        """Reserves `[rows, columns]`, perhaps with an axis of stages before or after the rows, and syncs the group.
+
+        With `cta_group=2`, both blocks of a pair do so, and the kernel's products are the pair's.
+        """
         _whole_warps(cta_group)
         sizes = constant_shape(shape)
         row_axis = next((axis for axis, size in enumerate(sizes[:-1]) if size % 64 == 0), None)
@@ -113,7 +132,7 @@ class Tcgen05:
         """Promises that the block allocates no more, so that others on its multiprocessor may."""
         b = _whole_warps(cta_group)
         with b.subgroup(0, b.target.warp_size):
-            b.emit(tcgen05.Relinquish())
+            b.emit(tcgen05.Relinquish(cta_group=b.kernel.cta_group))
 
     def slice(
         self, tensor: TMemoryTensor, offsets: Sequence[Int], dims: Sequence[int] | None, shape: Sequence[int]
@@ -123,20 +142,36 @@ class Tcgen05:
         return tensor[spanned_key(rank, offsets, constant_shape(shape), dims)]
 
     def mma(
-        self, a: SharedTensor, b: SharedTensor, d: TMemoryTensor, enable_input_d: Bool = True, cta_group: int = 1
+        self,
+        a: SharedTensor,
+        b: SharedTensor,
+        d: TMemoryTensor,
+        enable_input_d: Bool = True,
+        cta_group: int = 1,
     ) -> None:
-        """The group's first thread starts `d += a @ b`, or `d = a @ b` without `enable_input_d`."""
-        check_product(expect(a, SharedTensor, "a"), expect(b, SharedTensor, "b"), expect(d, TMemoryTensor, "d"))
-        with _builder(cta_group).one_thread():
+        """The group's first thread starts `d += a @ b`, or `d = a @ b` without `enable_input_d`.
+
+        In a pair one block calls it for both. Each has its own rows of `a` and `d`, and half the columns of `b`.
+        """
+        paired = _builder(cta_group).kernel.cta_group == 2
+        right = expect(b, SharedTensor, "b")
+        check_product(expect(a, SharedTensor, "a"), _Halves(right) if paired else right, expect(d, TMemoryTensor, "d"))
+        with builder().one_thread():
             emit(TensorGemm, d.matrix, a.whole, b.whole, to_expr(enable_input_d, boolean), raw=True)
 
     def commit(
-        self, mbarrier: Barrier, cta_group: int = 1, multicast_mask: Int | None = None, *, cta_mask: Int | None = None
+        self,
+        mbarrier: Barrier,
+        cta_group: int = 1,
+        multicast_mask: Int | None = None,
+        *,
+        cta_mask: Int | None = None,
     ) -> None:
         """One arrival, here or in each block of the mask, once the first thread's earlier products are complete."""
         b, mask = _builder(cta_group), cta_mask if multicast_mask is None else multicast_mask
         with b.one_thread():
-            b.emit(tcgen05.Commit(local_barrier(mbarrier), None if mask is None else index_expr(mask)))
+            blocks = None if mask is None else index_expr(mask)
+            b.emit(tcgen05.Commit(local_barrier(mbarrier), blocks, cta_group=b.kernel.cta_group))
 
     def load(
         self, tensor: TMemoryTensor, offsets: Sequence[Int] | None = None, shape: Sequence[int] | None = None

@@ -76,7 +76,7 @@ class MBarrier(Ordinary):
             raise warp.fault(
                 RaceError,
                 f"{what} meant for phase {self.phase} of {self.name} could be counted in phase {self.phase - 1}.\n"
-                f"That phase is ended by {self.enders[-1]}\nNothing orders this after it: "
+                f"That phase is ended by {self.enders[-1]}\nNothing orders this after a wait that saw it end: "
                 f"check the barrier's count ({self.expected}), its bytes, and the waits before this and their phases",
             )
 

@@ -64,10 +64,9 @@ class Scheduler:
     def run(self) -> None:
         grid, launch = self.grid, self.grid.launch
         room = _room(grid.kernel, launch)
-        steps = zip(launch.grid[::-1], launch.cluster[::-1], strict=True)
-        for corner in itertools.product(*(range(0, size, step) for size, step in steps)):
+        while grid.unstarted:
             self._make_room(room - 1, filled_sms=grid.kernel.target.sms)
-            cluster = Cluster(grid, corner[::-1])
+            cluster = Cluster(grid, grid.unstarted.popleft())
             self.residents[cluster] = Resident(cluster, self.observer)
             self._resume([cluster])
         self._make_room(0, filled_sms=0)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -51,6 +51,8 @@ class Grid:
         }
         self.maps = dict(zip(kernel.maps, launch.maps, strict=True))
         self.blocks, self.finished_blocks = math.prod(launch.grid), 0
+        steps = (range(0, size, step) for size, step in zip(launch.grid[::-1], launch.cluster[::-1], strict=True))
+        self.unstarted = deque(corner[::-1] for corner in itertools.product(*steps))  # each cluster's first block
         self.program = program_of(kernel)
         self.semaphores: dict[int, Clock] = {}
         self.sleepers: dict[tuple[int, int], list[Cluster]] = defaultdict(list)  # by semaphore and awaited value
@@ -141,6 +143,7 @@ class Block(Site):
         self.barriers: dict[tuple[BarrierMemory, int], MBarrier] = {}
         self.meetings: dict[Any, Rendezvous] = {}
         self.queues: dict[Any, Queue] = {}
+        self.refusal: Event | None = None  # the first response to a `try_cancel` that failed
         self.spare_registers = 0  # a lane's, summed over the warps that gave them up
         self.courses: dict[Any, list[Any]] = defaultdict(list)  # each thread group's choices at its branches and loops
         self.warps: list[Actor] = []

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -53,6 +53,7 @@ class TensorMemory:
         self.allocations: list[Allocation] = []
         self.frees: dict[Allocation, Event] = {}
         self.allowance = COLUMNS  # the most that the next allocation may take
+        self.meetings: list[str] = []  # the purpose of each with the other block of its pair
         self.history: dict[tuple[str, Region, Any], Event] = {}
         self.products: dict[tuple[Actor, int], Stream] = defaultdict(
             partial(Stream, "`acc.wait()`, or a wait on the barrier of a later `tcgen05.commit` by the same thread")
@@ -81,8 +82,24 @@ class TensorMemory:
     def relinquish(self) -> None:
         self.allowance = 0
 
-    def free(self, warp: Actor, address: int, count: int) -> None:
+    def meet(self, warp: Actor, others: Sequence[TensorMemory], purpose: str) -> Iterator[Blocked]:
+        """The first of a pair may wait for the second, or may not: so this can hang, and yet orders nothing."""
+        number = len(self.meetings)
+        self.meetings.append(purpose)
+        for other in others:
+            if len(other.meetings) <= number:
+                yield Blocked(partial(other._has_come, number), lambda: f"for its pair's other block to {purpose}")
+            if (theirs := other.meetings[number]) != purpose:
+                message = f"the blocks of a pair must agree, but one comes to {purpose} and the other to {theirs}"
+                raise warp.fault(MemoryAccessError, message)
+
+    def _has_come(self, number: int) -> bool:
+        return len(self.meetings) > number
+
+    def check_free(self, warp: Actor, address: int, count: int) -> None:
         self._access(warp, "freed", address, np.arange(LANES), count, None)
+
+    def free(self, warp: Actor, address: int, count: int) -> None:
         allocation = self._owner(address)
         self.allocations.remove(allocation)
         self.frees[allocation] = warp.event()
@@ -105,12 +122,14 @@ class TensorMemory:
     def commit(self, warp: Actor) -> Stamp:
         return self._issuer(warp).close()
 
-    def operand(self, warp: Actor, address: int, lanes: np.ndarray) -> np.ndarray:
-        return self._read(warp, self._access(warp, "read", address, lanes, OPERAND_COLUMNS, self.product_stamp(warp)))
+    def operand(self, warp: Actor, address: int, lanes: np.ndarray, by: Stamp) -> np.ndarray:
+        return self._read(warp, self._access(warp, "read", address, lanes, OPERAND_COLUMNS, by))
 
-    def add_product(self, warp: Actor, address: int, lanes: np.ndarray, product: np.ndarray, accumulate: bool) -> None:
-        place = self._access(warp, "summed into", address, lanes, product.shape[1], self.product_stamp(warp))
-        total = product + self._read(warp, place).view(product.dtype) if accumulate else product
+    def add_product(
+        self, warp: Actor, address: int, lanes: np.ndarray, product: np.ndarray, add: bool, by: Stamp
+    ) -> None:
+        place = self._access(warp, "summed into", address, lanes, product.shape[1], by)
+        total = product + self._read(warp, place).view(product.dtype) if add else product
         self.cells[place], self.written[place] = total.view(np.uint32), True
 
     # ---- Loads and stores
@@ -159,7 +178,7 @@ class TensorMemory:
         region, event = Region(frozenset(lanes.tolist()), start, start + count), warp.event(by)
         key = verb, region, event.agent
         for (earlier, other, agent), before in self.history.items():
-            if other.stop <= start or region.stop <= other.start or earlier == verb == "read":
+            if other.stop <= start or region.stop <= other.start or (earlier == verb and verb in ("read", "freed")):
                 continue
             # A thread's products on one sum queue up, and a warp's loads are over when they return.
             in_order = agent is warp.everyone or (verb == "summed into" and (earlier, other, agent) == key)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from warploom.compiler.roles import distinct_names, warp_roles
 from warploom.errors import Span
 from warploom.ir.memory import SharedMemory
-from warploom.isa import atomics, buffer, cp_async, mbarrier, memory, mma, sync, tcgen05, tma, wgmma
+from warploom.isa import atomics, buffer, cp_async, launch_control, mbarrier, memory, mma, sync, tcgen05, tma, wgmma
 from warploom.isa.machine import Instruction
 from warploom.sim.deadlock import number_warps
 from warploom.sim.order import Actor
@@ -30,7 +30,7 @@ def kind_of(instruction: Instruction) -> str | None:
             return "shared"
         case memory.MatrixMove() | memory.StoreAsync() | tcgen05.Transfer():
             return "shared"
-        case tma.TmaLoad() | cp_async.CopyAsync() | memory.Load() | buffer.BufferLoad():
+        case tma.TmaLoad() | cp_async.CopyAsync() | memory.Load() | buffer.BufferLoad() | launch_control.TryCancel():
             return "load"
         case tma.TmaStore() | memory.Store() | atomics.Atomic():
             return "store"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from warploom.sim.barriers import Batches, MBarrier, Queue, Rendezvous
 from warploom.sim.memory import NO_LANE, VERBS, Access, Footprint, Memory, in_turn
 from warploom.sim.order import Actor, Clock, Event, Lanes, Passed, Relayed, join, race, relaxed
 from warploom.sim.state import Block
+from warploom.sim.tensor_memory import TensorMemory
 
 PREVIOUS_KERNEL = Relayed()
 PATIENCE = 32  # laps in vain, after which a `while` loop is taken to be waiting
@@ -32,7 +33,7 @@ class Warp(Actor):
     block: Block
 
     def __init__(self, block: Block, index: int, observer: Observer | None) -> None:
-        self.rank, self.grid, self.tensor_memory = block.rank, block.grid, block.tensor_memory
+        self.rank, self.grid, self.cluster_size = block.rank, block.grid, len(block.cluster.blocks)
         self.program, self.observer = self.grid.program, observer
         super().__init__(block, index, self.grid.kernel.target.warp_size, self.grid.kernel.whole_block())
         self.lane = np.arange(self.lanes, dtype=np.int32)[:, None]
@@ -71,6 +72,17 @@ class Warp(Actor):
         self.owes_cluster_wait = False
         meeting = self.block.cluster.meeting
         return meeting.wait(self, meeting.arrivals[self])
+
+    def cancel_cluster(self, response: Stamp) -> Sequence[int] | None:
+        """The grid's last cluster is left to start, so that a launch has a long series of jobs and a lone one."""
+        if (refusal := self.block.refusal) and refusal.precedes(self.clock):
+            message = f"`try_cancel` is undefined in a block that has seen one fail, as it has in {refusal}"
+            raise self.fault(SimulationError, message)
+        if len(self.grid.unstarted) > 1:
+            self.grid.finished_blocks += self.cluster_size
+            return self.grid.unstarted.popleft()
+        self.block.refusal = refusal or self.event(response)
+        return None
 
     def wait_previous_kernel(self) -> None:
         self.learn({PREVIOUS_KERNEL: 1})
@@ -207,6 +219,9 @@ class Warp(Actor):
 
     def shared(self, rank: int | None = None) -> Memory:
         return self._peer(rank).shared
+
+    def tensor_memory(self, rank: int | None = None) -> TensorMemory:
+        return self._peer(rank).tensor_memory
 
     def memory(self, address: Address) -> Memory:
         if address.pointer is not None:
