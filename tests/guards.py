@@ -1,6 +1,7 @@
 """The products, with every tensor inside a band of NaNs that must be neither read nor written."""
 
 import dataclasses
+from copy import copy as shallow_copy
 
 import torch
 
@@ -30,6 +31,10 @@ class Bands:
 
     def around(self, value):
         """A copy of a tensor or a weight, with the same strides and alignment."""
+        if isinstance(value, wl.StackedWeight):
+            stack = shallow_copy(value)
+            stack.parts = {name: self.around(part) for name, part in value.parts.items()}
+            return stack
         if dataclasses.is_dataclass(value):
             return dataclasses.replace(value, **{name: self.around(part) for name, part in vars(value).items()})
         if not isinstance(value, torch.Tensor):

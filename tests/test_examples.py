@@ -15,7 +15,7 @@ from warploom.targets import MAIN_TARGETS
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 PRODUCTS = ("matmul", "fused_epilogue")
-OTHERS = ("vector_add", "softmax", "topk_routing")
+OTHERS = ("vector_add", "softmax", "topk_routing", "own_epilogue")
 
 # The machine instructions that load the operands, and that multiply them.
 LOWERINGS = {

@@ -38,8 +38,8 @@ from warploom.lang.builtins import Class
 from warploom.lang.values import Bool, Float, Int, RegisterTensor, Scalar, cdiv
 from warploom.lang.views import SharedTensor
 from warploom.nn import convert_model, from_pretrained, parallelize_model, quantize_model, speed_up, warm_up
-from warploom.ops import fp8_linear, linear, matmul, tuning
-from warploom.quant import Fp8Weight, Int4Weight, load_weight, quantize, save_weight
+from warploom.ops import fp8_linear, gated_linear, grouped_linear, linear, matmul, moe, tuning
+from warploom.quant import Fp8Weight, Int4Weight, StackedWeight, load_weight, quantize, save_weight
 from warploom.runtime.modes import dependent_launch, simulate
 from warploom.runtime.script import Script, autotune
 
@@ -70,6 +70,7 @@ __all__ = [
     "Script",
     "SharedTensor",
     "SimulationError",
+    "StackedWeight",
     "autotune",
     "bfloat16",
     "boolean",
@@ -86,6 +87,8 @@ __all__ = [
     "float64",
     "fp8_linear",
     "from_pretrained",
+    "gated_linear",
+    "grouped_linear",
     "int4",
     "int8",
     "int16",
@@ -95,6 +98,7 @@ __all__ = [
     "linear",
     "load_weight",
     "matmul",
+    "moe",
     "nn",
     "parallelize_model",
     "pipeline",

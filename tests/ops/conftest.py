@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import warploom as wl
-from warploom.ops import products
+from warploom.ops.operators import OPERATORS
 from warploom.runtime import arguments
 from warploom.targets import MAIN_TARGETS, TARGETS
 
@@ -13,11 +13,10 @@ STAND_INS = [pytest.param(f"cuda as {name}", marks=pytest.mark.gpu) for name in 
 
 
 def forget_layers():
-    for product in vars(products).values():
-        if isinstance(product, products.Operator):
-            product.routes.clear()
-            product.repeats.clear()
-            product.layer.cache_clear()
+    for product in OPERATORS.values():
+        product.routes.clear()
+        product.repeats.clear()
+        product.layer.cache_clear()
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ from __future__ import annotations
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
+from statistics import NormalDist
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from warploom.pipeline.schedule import clusters_at_once
 
 UNIT = 64 * 64 * 16  # multiply-adds
 MMA_WIDTH = 8  # of the narrowest product
+QUANTILES = [NormalDist().inv_cdf((at + 0.5) / 16) for at in range(16)]
 _FITTED = tomllib.loads(Path(__file__).with_name("rates.toml").read_text(encoding="utf-8"))
 
 
@@ -71,14 +73,19 @@ class Model:
         self.columns = SimpleNamespace(**{name: np.array([row[name] for row in rows]) for name in rows[0]})
         self.sizes, self.sms = sizes, sms
 
-    def microseconds(self, batches: int, m: Any, n: int, k: int, r: Rates) -> Any:
-        """Of each tiling, or infinity if it cannot do the product. `m` may be a column of values."""
+    def microseconds(self, batches: Any, m: Any, n: int, k: int, r: Rates, spread: Any = None) -> Any:
+        """Of each tiling, or infinity if it cannot do the product. `m` may be a column of values.
+
+        If batches differ in their rows, `m` is the mean and `spread` the standard deviation.
+        """
         w, sms, (a_size, b_size, out_size) = self.columns, self.sms, self.sizes
 
         def slowest(*limits: Any) -> Any:
             return sum(limit**r.sharpness for limit in limits) ** (1 / r.sharpness)
 
         rows, columns = np.ceil(m / (w.m * w.peers)), np.ceil(n / w.n)
+        if spread is not None:
+            rows = sum(np.ceil(np.maximum(1, m + z * spread) / w.m) for z in QUANTILES) / len(QUANTILES)
         jobs, cluster = batches * rows * columns, w.peers * w.splits
         turns = np.ceil(jobs / np.maximum(1, clusters_at_once(cluster, sms)))  # tiles on the busiest multiprocessor
         waves = np.ceil(turns / w.resident)
@@ -87,6 +94,7 @@ class Model:
         # The block with the most rows out of range sets the pace, but only for as many turns as such blocks last.
         a_row, b_row = w.k * a_size / 1024, w.k * b_size / 1024
         missing_a = np.minimum(rows * w.m * w.peers - m, w.m) * a_row / np.minimum(rows, turns)
+        missing_a = missing_a if spread is None else 0  # a group's tile goes on into the next group
         missing_b = (columns * w.n - n) * b_row / w.peers / np.minimum(columns, turns)
         multiply = np.maximum(w.m, MMA_WIDTH) * w.n * w.k / UNIT * np.where(w.narrow, r.narrow_multiply, r.multiply)
         throughput = slowest(
@@ -102,7 +110,10 @@ class Model:
             turns * steps * throughput + between,
             waves * steps * slowest(serial, r.latency / np.maximum(1, w.stages - 1)) + between,
             r.l2 * fetched,
-            r.memory * batches * (k * (m * a_size + n * b_size * (1 + r.reread * (rows > 1))) + out_size * m * n) / 1e6,
+            r.memory
+            * batches
+            * (k * (m * a_size + n * b_size * (1 + r.reread * np.minimum(rows - 1, 1))) + out_size * m * n)
+            / 1e6,
         )
         alone = w.fits == np.minimum(turns, w.resident)
         crowded = ~alone & (jobs * cluster > 0.85 * sms * waves)

@@ -8,6 +8,7 @@ from warploom.lang.values import Int, RegisterTensor
 from warploom.lang.views import GlobalTensor
 from warploom.layout import row_major
 from warploom.pipeline import DeferredOutbox, Epilogue, Job, Outbox
+from warploom.pipeline.outbox import above
 
 
 class Outlet(Class):
@@ -15,46 +16,58 @@ class Outlet(Class):
 
     Stores are "direct" from registers, or "staged" through shared memory, which joins threads' scraps into whole lines.
     From there TMA can take them: in "bulk", or "deferred" until the next job's steps. Thread groups that share this
-    code say which of `groups` they are.
+    code say which of `groups` they are. A deferred way must be told if jobs are `cut` short at the end of a `Group`.
     """
 
     def __init__(
-        self, t: Tiling, out: GlobalTensor, epilogue: Epilogue, piece: tuple[int, int], groups: int = 1, group: Int = 0
+        self,
+        t: Tiling,
+        out: GlobalTensor,
+        epilogue: Epilogue,
+        piece: tuple[int, int],
+        groups: int = 1,
+        group: Int = 0,
+        cut: bool = False,
     ) -> None:
         self.way, self.out, self.epilogue, self.piece = t.store, out, epilogue, piece
+        self.fold = 1 if epilogue.gate is None else 2  # columns of sums for each of the output
+        buffers, piece = 1 if piece == (t.m, t.n) else 2, (piece[0], piece[1] // self.fold)
         if t.store != "direct":
-            shape, line = [groups, 1 if piece == (t.m, t.n) else 2, *piece], piece[1] * out.dtype.nbytes
+            shape, line = [groups, buffers, *piece], piece[1] * out.dtype.nbytes
             layout = row_major(out.dtype, shape) if line > 64 and line % 64 else None  # a swizzle would cut each line
             self.staging = self.shared_tensor(dtype=out.dtype, shape=shape, layout=layout)[group]
         if t.store == "bulk":
             self.outbox = Outbox(out, self.staging, piece)
         elif t.store == "deferred":
-            self.outbox = self.deferred = DeferredOutbox(out, self.staging, t.oriented(t.x // groups, t.y))
+            rows, columns = t.oriented(t.x // groups, t.y)
+            self.outbox = self.deferred = DeferredOutbox(out, self.staging, (rows, columns // self.fold), cut)
 
     def put(self, sums: RegisterTensor, job: Job, down: Int, across: Int) -> None:
         """The sums start that far into the job's tile."""
-        row, column = job.row + down, job.column + across
+        index, top, end = (0, job.row, None) if job.group is None else job.group[:3]
+        row, column, out = top + down, job.column + across // self.fold, above(self.out, end)
         if self.way == "deferred":
             self.deferred.send_rest()
-            self.deferred.put(self.epilogue(sums, column), row, column, *job.batch)
+            self.deferred.put(self.epilogue(sums, column, row, index), row, column, *job.batch, end=end)
             return
-        (rows, columns), (height, width), (m, n) = sums.shape, self.piece, self.out.shape[-2:]
+        (rows, columns), (height, width), (m, n) = sums.shape, self.piece, out.shape[-2:]
         for i in self.static_range(0, rows, height):
             for j in self.static_range(0, columns, width):
+                left = column + j // self.fold
                 # A branch round each direct piece stops ptxas from starting on all of them at once, and spilling.
-                if self.way != "direct" or ((rows <= height or row + i < m) and (columns <= width or column + j < n)):
+                if self.way != "direct" or ((rows <= height or row + i < m) and (columns <= width or left < n)):
                     piece = sums[i : min(i + height, rows), j : min(j + width, columns)]
-                    self._store(self.epilogue(piece, column + j), job.at(self.out, row + i, column + j))
+                    self._store(self.epilogue(piece, left, row + i, index), job.at(out, row + i, left), end)
 
-    def _store(self, piece: RegisterTensor, offsets: list[Int]) -> None:
+    def _store(self, piece: RegisterTensor, offsets: list[Int], end: Int | None) -> None:
         if self.way == "bulk":
-            self.outbox.store(piece, offsets)
+            self.outbox.store(piece, offsets, end)
         elif self.way == "staged":
             self.store_shared(self.staging[0], piece)
             self.sync()
-            self.store_global(self.out, self.load_shared(self.staging[0]), offsets=offsets)
+            self.store_global(above(self.out, end), self.load_shared(self.staging[0]), offsets=offsets)
         else:
-            self.store_global(self.out, piece, offsets=offsets)
+            self.store_global(above(self.out, end), piece, offsets=offsets)
 
     def advance(self) -> None:
         """A main loop calls this at each step."""

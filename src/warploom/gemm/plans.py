@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 
@@ -18,19 +19,32 @@ from warploom.gemm.loops.streaming import Streaming
 from warploom.gemm.loops.tcgen05 import Tcgen05
 from warploom.gemm.loops.wgmma import Wgmma
 from warploom.gemm.problem import Operand, Problem
+from warploom.pipeline import Persistent
+from warploom.pipeline.groups import Groups, PersistentGroups
 from warploom.runtime import cache as disk
 from warploom.runtime import modes, tuner
-from warploom.runtime.program import ROWS, Program, Step
+from warploom.runtime.program import Program, Step
 from warploom.targets import Target
 
 LOOPS: list[type[MainLoop]] = [Wgmma, Promoted, Decoding, Sliced, Streaming, Tcgen05]
 SHORTLIST = 12  # how many of the model's favourites tuning tries
+MOST_GATHERED = 160  # rows of a tile, whose addresses the producer's registers can hold
+UNEVENNESS = 1.5  # of groups' sizes, over that of rows dealt out at random
 
 
 def plans(problem: Problem, target: Target) -> list[Plan]:
     tilings = [(loop, t) for loop in LOOPS for t in loop.tilings(problem, target) if t.stages > 1]
     tilings = tilings or [(Multistage, t) for t in dict.fromkeys(Multistage.tilings(problem, target))]
-    return [Plan(loop, t, schedule) for loop, t in tilings for schedule in loop.schedules(t)]
+    found = [Plan(loop, t, schedule) for loop, t in tilings for schedule in loop.schedules(t)]
+    if problem.routing is None:
+        return found
+    highest = MOST_GATHERED if problem.routing.sources else math.inf
+    highest = min(plan.tiling.m for plan in found) if problem.routing.ids else highest  # unsorted, a tile has one row
+    return [
+        Plan(loop, t, PersistentGroups if schedule is Persistent else Groups)
+        for loop, t, schedule in found
+        if t.peers == 1 and t.m <= highest
+    ]
 
 
 _kernel: Callable[..., MainLoop] = cache(lambda plan, *parts: plan.loop(plan, *parts))
@@ -38,7 +52,7 @@ _kernel: Callable[..., MainLoop] = cache(lambda plan, *parts: plan.loop(plan, *p
 
 def product(plan: Plan, p: Problem) -> Step:
     a, b = (Operand._make(views) for views in ((p.a, p.a_scales), (p.b, p.b_scales)))
-    return Step(_kernel(plan, p.format, p.activation), a, b, p.out, p.bias)
+    return Step(_kernel(plan, p.format, p.functions), a, b, p.out, p.bias, p.residual, p.routing)
 
 
 def rounded(m: int) -> int:
@@ -53,10 +67,19 @@ def row_counts(octave: int) -> list[int]:
 
 
 class Layer:
-    """A problem whose M may be `ROWS`, after some steps that prepare its operands. There are `given` tensors."""
+    """A problem whose M may be a multiple of `ROWS`, with steps `before` and `after`. There are `given` tensors."""
 
-    def __init__(self, before: Sequence[Step], problem: Problem, given: int, target: Target, card: str) -> None:
-        self.before, self.problem, self.given, self.plans = before, problem, given, plans(problem, target)
+    def __init__(
+        self,
+        before: Sequence[Step],
+        problem: Problem,
+        given: int,
+        target: Target,
+        card: str,
+        after: Sequence[Step] = (),
+    ) -> None:
+        self.before, self.problem, self.after, self.given = before, problem, after, given
+        self.plans = plans(problem, target)
         sizes = problem.format.size, problem.format.weight_size, problem.out.dtype.itemsize
         self.model = Model([(p.tiling, p.loop.work(p.tiling, problem.format)) for p in self.plans], sizes, target.sms)
         self.rates = self.plans[0].loop.rates
@@ -64,14 +87,21 @@ class Layer:
         self.choices: dict[int, Plan] = {}  # by rounded M
 
         views = [view and view._replace(source=0) for view in (problem.a, problem.b, problem.out, problem.bias)]
-        self.key = repr((card, problem.format, views, getattr(problem.activation, "__name__", None)))
+        extras = [bool(part) for part in (problem.gate, problem.residual, problem.then, *(problem.routing or ()))]
+        self.key = repr((card, problem.format, views, getattr(problem.activation, "__name__", None), extras))
         winners = disk.recall(self.key) or {}
         by_name = {repr(plan): plan for plan in self.plans} if winners else {}
         self.winners = {int(m): by_name[name] for m, name in winners.items() if name in by_name}
 
     def microseconds(self, rows: int | np.ndarray) -> np.ndarray:
-        batches, m, n, k = self.problem.sizes
-        return self.model.microseconds(batches, rows if m is ROWS else rounded(m), n, k, self.rates)
+        (batches, m, n, k), routing = self.problem.sizes, self.problem.routing
+        m = rounded(m) if isinstance(m, int) else rows * m.multiple
+        if routing is None:
+            return self.model.microseconds(batches, m, n, k, self.rates)
+        groups = self.problem.b.shape[0]
+        used = m if routing.ids else groups * (1 - (1 - 1 / groups) ** m)  # if rows are dealt out at random
+        spread = UNEVENNESS * np.sqrt(np.maximum(0, m / used - 1) * (1 - 1 / groups))
+        return self.model.microseconds(used, m / used, n, k, self.rates, spread)
 
     def ranked(self, rows: int) -> list[Plan]:
         """Those that can do the product, with the cost model's favourite first."""
@@ -87,15 +117,25 @@ class Layer:
             self.choices.update(zip(counts, map(self.plans.__getitem__, best)))
         return self.winners.get(m) or self.choices[m]
 
+    def steps(self, plan: Plan) -> list[Step]:
+        return [*self.before, product(plan, self.problem), *self.after]
+
     def program(self, plan: Plan) -> Program:
         if plan not in self.programs:
-            self.programs[plan] = Program([*self.before, product(plan, self.problem)], self.given)
+            self.programs[plan] = Program(self.steps(plan), self.given)
         return self.programs[plan]
 
-    def tune(self, rows: int, tensors: Sequence[torch.Tensor]) -> None:
-        """Times the model's favourites, unless that has been done. The last tensor is the result."""
+    def tune(
+        self, rows: int, tensors: Sequence[torch.Tensor], program: Callable[[Plan], Program] | None = None
+    ) -> None:
+        """Times the model's favourites, unless that has been done. The last tensor is the result.
+
+        If the layer is a part of something larger, `program` gives the whole.
+        """
         if (m := rounded(rows)) not in self.winners:
-            trials = {plan: partial(self.program(plan).run, rows) for plan in self.ranked(rows)[:SHORTLIST]}
+            trials = {
+                plan: partial((program or self.program)(plan).run, rows) for plan in self.ranked(rows)[:SHORTLIST]
+            }
             with modes.precompile():
                 for trial in trials.values():
                     trial(tensors)

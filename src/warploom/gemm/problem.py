@@ -6,7 +6,7 @@ import math
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from warploom.lang.views import GlobalTensor
-from warploom.pipeline.epilogue import Activation
+from warploom.pipeline.epilogue import Activation, Gate
 from warploom.runtime.program import View
 
 T = TypeVar("T")
@@ -19,8 +19,19 @@ class Operand(NamedTuple):
     scales: GlobalTensor | None = None
 
 
+class Functions(NamedTuple):
+    """What an `Epilogue` applies."""
+
+    activation: Activation | None = None
+    gate: Gate | None = None
+    then: Activation | None = None
+
+
 class Problem(NamedTuple):
-    """`out[..., M, N] = activation(a[..., M, K] @ b[..., N, K].T + bias)`. The format says how `b` and scales lie."""
+    """`out[..., M, N] = activation(a[..., M, K] @ b[..., N, K].T + bias)`. The format says how `b` and scales lie.
+
+    With a `routing`, which is a `Routing` of views, `b`, its scales and the bias have a first axis of groups.
+    """
 
     format: Any
     a: View
@@ -30,12 +41,25 @@ class Problem(NamedTuple):
     activation: Activation | None = None
     a_scales: View | None = None
     b_scales: View | None = None
+    gate: Gate | None = None
+    residual: View | None = None
+    then: Activation | None = None
+    routing: Any = None
+
+    @property
+    def functions(self) -> Functions:
+        return Functions(self.activation, self.gate, self.then)
+
+    @property
+    def has_long_epilogue(self) -> bool:
+        """One that needs registers of its own."""
+        return bool(self.activation or self.then or self.residual)
 
     @property
     def sizes(self) -> tuple[int, Any, int, int]:
         """The number of batches, M, N and K."""
         *batches, m, n = self.out.shape
-        return math.prod(batches), m, n, self.a.shape[-1]
+        return math.prod(batches), m, n * (2 if self.gate else 1), self.a.shape[-1]
 
 
 def suits_tma(matrices: View, along_rows: bool = True) -> bool:

@@ -1,7 +1,7 @@
 """Give an existing model our layers, dense or quantised, and compile their kernels ahead of use."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -91,11 +91,14 @@ def quantize_model(
     return model
 
 
-def warm_up(model: nn.Module, dtype: torch.dtype | None = None) -> None:
+def warm_up(model: nn.Module | Callable[[], object], dtype: torch.dtype | None = None) -> None:
     """Compile, in parallel, every kernel that the model's layers need for any number of tokens.
 
-    `dtype` is that of the activations, by default that of the model's 16-bit parameters.
+    `dtype` is that of the activations, by default that of the model's 16-bit parameters. In place of a model it takes a
+    function without arguments, and compiles for the products that this calls, which launch nothing meanwhile.
     """
+    if not isinstance(model, nn.Module):
+        return ops.warm_up_calls(model)
     layers = [each.joined.whole if each.joined else each for each in model.modules() if isinstance(each, Linear)]
     if not layers:
         raise ArgumentError(f"{type(model).__name__} has no warploom layers; convert or quantise it first")

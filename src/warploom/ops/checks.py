@@ -55,7 +55,7 @@ def check_output(out: Tensor | None, shape: Sequence[int], dtype: torch.dtype | 
     if out is not None:
         check_dtype("out", out.dtype, [dtype] if dtype else OUTPUTS, "out_dtype" * bool(dtype))
         check_shape("out", out, shape)
-        if Footprint.of(out).overlaps_itself():
+        if not out.is_contiguous() and Footprint.of(out).overlaps_itself():
             raise ArgumentError(f"`out` has strides {list(out.stride())}, so several results would share an address")
 
 

@@ -6,6 +6,7 @@ An ordinary eager call goes round the dispatcher, which would cost more than the
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -19,6 +20,7 @@ from warploom.ops.routes import Product
 from warploom.runtime.arguments import check_tensor
 
 _LIBRARY = torch.library.Library("warploom", "FRAGMENT")
+OPERATORS: dict[str, Operator] = {}
 
 
 @torch.library.custom_op("warploom::_no_gradient", mutates_args=())
@@ -37,6 +39,7 @@ class Operator(Product):
         super().__init__()
         self.name, self.names = self.schema.partition("(")[0], re.findall(r"Tensor\?? (\w+)", self.schema)
         self.optional = re.findall(r"Tensor\? (\w+)", self.schema)
+        OPERATORS[self.name] = self
         _LIBRARY.define(f"{self.schema} -> Tensor")
         _LIBRARY.impl(self.name, self._run, "CompositeExplicitAutograd")
         self.operator = getattr(torch.ops.warploom, self.name).default
@@ -59,7 +62,11 @@ class Operator(Product):
             return self.operator(*tensors[:-1], *options)
         result = self.operator(*tensors[:-1], *options[:-1], options[-1] or out.dtype)
         check_output(out, result.shape, options[-1])
-        return out.copy_(result)
+        return out.copy_(self.delivered(result, tensors))
+
+    def delivered(self, result: Tensor, tensors: Sequence[Any]) -> Tensor:
+        """What `out` becomes, in a traced call."""
+        return result
 
     def _is_for_torch(self, given: list[Tensor], out: Tensor | None) -> bool:
         """Whether a tracer, a subclass, a negated view or autograd needs the dispatcher to see the call."""

@@ -17,12 +17,13 @@ from typing import Any, ClassVar, NamedTuple, cast
 import torch
 from torch import Tensor
 
+from warploom.gemm.chain import Chain
 from warploom.gemm.plans import Layer
 from warploom.gemm.problem import Problem
 from warploom.ops import checks
 from warploom.ops.checks import Footprint
 from warploom.runtime.arguments import check_memory, check_sizes, common_device, target_of
-from warploom.runtime.modes import INTERCEPTOR, MODE, PRECOMPILING, TUNING
+from warploom.runtime.modes import INTERCEPTOR, MODE, PRECOMPILING, TUNING, WARMING
 from warploom.runtime.program import MOST_ROWS, ROWS, Run, Step, View, allocator
 from warploom.targets import Target
 
@@ -80,7 +81,7 @@ class Table(OrderedDict[Any, list[Any]]):
 class Prepared(NamedTuple):
     """A checked call. Tests and benchmarks walk its layer's plans."""
 
-    layer: Layer | None  # none if the result is empty, or must be computed a matrix at a time
+    layer: Any  # a `Layer` or a `Chain`; None if the result is empty, or must be computed a matrix at a time
     rows: int
     tensors: list[Tensor]  # those that were given, and last the result
 
@@ -135,7 +136,8 @@ class Product:
         if timed and not torch.cuda.is_current_stream_capturing():
             layer.tune(rows, given)
             self.repeats.clear()
-        layer.program(layer.choice(rows)).run(rows, given)
+        for plan in {layer.choice(m) for m in (rows, *WARMING.get())}:
+            layer.program(plan).run(rows, given)
         if mode.direct:
             self.routes.add((tensors[held].shape, options, mode), Route(self, layer, tensors, given, mode.dependent))
         return result
@@ -171,13 +173,15 @@ class Product:
         """M, and the tensors that hold the rows as the recipe gets them."""
         return (is_layer and as_matrices(geometries)) or ((1, geometries) if self.takes_batches else None)
 
-    def _layer(self, views: tuple[View | None, ...], options: tuple[Any, ...], target: Target, card: str) -> Layer:
+    def _layer(
+        self, views: tuple[View | None, ...], options: tuple[Any, ...], target: Target, card: str
+    ) -> Layer | Chain:
         return Layer(*self.recipe(*views, *options), sum(view is not None for view in views), target, card)
 
 
 class Route:
     def __init__(
-        self, product: Product, layer: Layer, tensors: Sequence[Any], given: list[Tensor], dependent: bool
+        self, product: Product, layer: Any, tensors: Sequence[Any], given: list[Tensor], dependent: bool
     ) -> None:
         self.product, self.layer, self.dependent, self.is_layer = product, layer, dependent, product.is_layer(tensors)
         self.absent = [at for at, tensor in enumerate(tensors) if tensor is None]

@@ -11,6 +11,9 @@ from warploom.lang.values import Int, RegisterTensor
 from warploom.lang.views import GlobalTensor
 
 Activation = Callable[[RegisterTensor], RegisterTensor]
+Gate = Callable[[RegisterTensor, RegisterTensor], RegisterTensor]  # of the gate's sums and the up sums
+
+RUN = 8  # tensor cores give a thread the sums that lie this far apart, along either axis
 _maths = Class()
 
 
@@ -26,30 +29,80 @@ def gelu(x: RegisterTensor) -> RegisterTensor:
     return x * _maths.where(x < 0, tail, 1 - tail)
 
 
+def _sigmoid(x: RegisterTensor) -> RegisterTensor:
+    return _maths.approx.rcp(1 + _maths.approx.exp(-x))
+
+
 def silu(x: RegisterTensor) -> RegisterTensor:
-    return x * _maths.approx.rcp(1 + _maths.approx.exp(-x))
+    return x * _sigmoid(x)
 
 
-ACTIVATIONS: dict[str, Activation] = {function.__name__: function for function in (relu, gelu, silu)}
+def gelu_tanh(x: RegisterTensor) -> RegisterTensor:
+    """`(1 + tanh(u)) / 2` is the sigmoid of `2 * u`, which keeps its relative accuracy in the tail."""
+    return x * _sigmoid(x * (1.5957691216 + 0.0713548163 * x * x))
+
+
+def relu2(x: RegisterTensor) -> RegisterTensor:
+    return relu(x) ** 2
+
+
+def gpt_oss(gate: RegisterTensor, up: RegisterTensor) -> RegisterTensor:
+    gate, up = _maths.where(gate > 7, 7.0, gate), _maths.where(up > 7, 7.0, _maths.where(up < -7, -7.0, up))
+    return gate * _sigmoid(1.702 * gate) * (up + 1)
+
+
+def _times_up(activation: Activation) -> Gate:
+    return lambda gate, up: activation(gate) * up
+
+
+ACTIVATIONS: dict[str, Activation] = {function.__name__: function for function in (relu, gelu, silu, gelu_tanh, relu2)}
+GATES: dict[str, Gate] = {**{name: _times_up(function) for name, function in ACTIVATIONS.items()}, "gpt_oss": gpt_oss}
 
 
 class Epilogue(Class):
-    """Adds a bias along the output's columns, applies an activation, and rounds once to `dtype`.
+    """Adds a bias along the output's columns, applies an activation, adds a residual, applies `then`, and rounds once.
 
-    The activation is a function of an fp32 tile, or the name of one of the library's.
+    The activation is a function of an fp32 tile, or the name of one of the library's. A bias may have a row for each
+    group. With a `gate`, the sums' columns are `RUN` of the gate's and then `RUN` of the up projection's, in turn, and
+    the result has half as many.
     """
 
     def __init__(
-        self, dtype: DataType, bias: GlobalTensor | None = None, activation: str | Activation | None = None
+        self,
+        dtype: DataType,
+        bias: GlobalTensor | None = None,
+        activation: str | Activation | None = None,
+        *,
+        gate: Gate | None = None,
+        residual: GlobalTensor | None = None,
+        then: Activation | None = None,
     ) -> None:
         if not (activation is None or callable(activation) or activation in ACTIVATIONS):
             raise CompileError(
                 f"`activation` must be a function or one of {', '.join(ACTIVATIONS)}, not {activation!r}"
             )
-        self.dtype, self.bias = dtype, bias
+        self.dtype, self.bias, self.gate, self.residual, self.then = dtype, bias, gate, residual, then
         self.activation = ACTIVATIONS[activation] if isinstance(activation, str) else activation
 
-    def __call__(self, total: RegisterTensor, first_column: Int) -> RegisterTensor:
-        if self.bias is not None:
-            total = total + self.load_global(self.bias, offsets=[first_column], shape=total.shape[-1:]).to(float32)
-        return (total if self.activation is None else self.activation(total)).to(self.dtype)
+    def __call__(self, total: RegisterTensor, first_column: Int, first_row: Int = 0, group: Int = 0) -> RegisterTensor:
+        bias = self.bias if self.bias is None or len(self.bias.shape) == 1 else self.bias[group]
+        if self.gate is None:
+            total = self._plus(total, bias, [first_column])
+        else:
+            runs, width = total.reshape(len(total), total.shape[1] // RUN // 2, 2, RUN), total.shape[1] // 2
+            gate, up = (runs[:, :, half].reshape(len(total), width) for half in (0, 1))
+            first_up = first_column + (0 if bias is None else bias.shape[0] // 2)
+            total = self.gate(self._plus(gate, bias, [first_column]), self._plus(up, bias, [first_up]))
+        if self.activation is not None:
+            total = self.activation(total)
+        total = self._plus(total, self.residual, [first_row, first_column])
+        if self.then is not None:
+            shape, total = total.shape, self.then(total)
+            if not isinstance(total, RegisterTensor) or total.shape != shape:
+                raise CompileError(f"an epilogue must return a tile of the shape that it is given, not {total!r}")
+        return total.to(self.dtype)
+
+    def _plus(self, total: RegisterTensor, term: GlobalTensor | None, offsets: list[Int]) -> RegisterTensor:
+        if term is None:
+            return total
+        return total + self.load_global(term, offsets=offsets, shape=total.shape[-len(offsets) :]).to(float32)

@@ -13,6 +13,15 @@ from warploom.lang.views import GlobalTensor, SharedTensor
 Finish = Callable[[RegisterTensor, Any], RegisterTensor]
 
 
+def above(matrix: GlobalTensor, end: Any) -> GlobalTensor:
+    """Its rows before `end`, or if that is None, all of them."""
+    return (
+        matrix
+        if end is None
+        else Class().global_view(matrix.pointer, shape=[end, matrix.shape[1]], strides=matrix.strides)
+    )
+
+
 class Outbox(Class):
     """Sends tiles of `shape` a piece at a time.
 
@@ -37,8 +46,8 @@ class Outbox(Class):
     def _piece(self, tile: RegisterTensor, i: int, j: int) -> RegisterTensor:
         return tile[i : min(i + self.rows, tile.shape[0]), j : j + self.columns]
 
-    def store(self, piece: RegisterTensor, offsets: list[Any]) -> None:
-        """Sends one finished piece."""
+    def store(self, piece: RegisterTensor, offsets: list[Any], end: Any = None) -> None:
+        """Sends one finished piece, without the rows of a matrix from `end` on."""
         staging = self.staging[self.buffer, : piece.shape[0]]
         self.tma.wait_group(self.buffers - 1, read=True)
         self.sync()
@@ -46,7 +55,7 @@ class Outbox(Class):
         self.fence.proxy_async()
         self.sync()
         with self.single_thread():
-            self.tma.shared_to_global(staging, self.out, offsets[-len(self.out.shape) :])
+            self.tma.shared_to_global(staging, above(self.out, end), offsets[-len(self.out.shape) :])
             self.tma.commit_group()
         self.buffer = (self.buffer + 1) % self.buffers
 
@@ -54,17 +63,23 @@ class Outbox(Class):
 class DeferredOutbox(Outbox):
     """Holds a finished tile in registers, so that it can leave while the next is summed."""
 
-    def __init__(self, out: GlobalTensor, staging: SharedTensor, shape: Sequence[int]) -> None:
+    def __init__(self, out: GlobalTensor, staging: SharedTensor, shape: Sequence[int], cut: bool = False) -> None:
+        """With `cut`, each tile comes with an `end`, as in `store`."""
         Outbox.__init__(self, out, staging, shape)
+        self.cut = cut
+        if cut:
+            self.end: int32 = 0
         self.tile = self.register_tensor(dtype=out.dtype, shape=shape, init=0)
         self.batch: int32 = 0
         self.row: int32 = 0
         self.column: int32 = 0
         self.sent: int32 = len(self.corners)
 
-    def put(self, tile: RegisterTensor, row: Any, column: Any, batch: Any = 0) -> None:
+    def put(self, tile: RegisterTensor, row: Any, column: Any, batch: Any = 0, end: Any = None) -> None:
         """Takes a tile. The one before must have been sent."""
         self.tile, self.batch, self.row, self.column, self.sent = tile, batch, row, column, 0
+        if self.cut:
+            self.end = end
 
     def send_next(self) -> None:
         if self.sent < len(self.corners):
@@ -84,4 +99,6 @@ class DeferredOutbox(Outbox):
         Outbox.close(self)
 
     def _send(self, i: int, j: int) -> None:
-        self.store(self._piece(self.tile, i, j), [self.batch, self.row + i, self.column + j])
+        self.store(
+            self._piece(self.tile, i, j), [self.batch, self.row + i, self.column + j], self.end if self.cut else None
+        )

@@ -13,6 +13,7 @@ from warploom.lang.views import GlobalTensor, SharedTensor
 from warploom.pipeline.inbox import Inbox
 
 BAND = 8
+_tiles = Class()
 
 
 def banded_tile(index: Int, rows: Int, columns: Int, band: Int) -> tuple[Int, Int]:
@@ -36,18 +37,40 @@ def clusters_at_once(cluster: Any, sms: int) -> Any:
     return (sms - (cluster > 2) * cdiv(sms, 11)) // cluster
 
 
+class Group(NamedTuple):
+    """Of a job whose rows meet matrix `index` of the second operand, and go to the output from `row` up to `end`."""
+
+    index: Int  # type: ignore[assignment]
+    row: Int
+    end: Int
+    sources: GlobalTensor | None = None  # for each row of the output, that of the first operand
+
+
 class Job(NamedTuple):
-    """A tile of the output, by its batch and its corner, and the steps of K from `first` up to `end`."""
+    """A tile of the output, by its batch and its corner, and the steps of K from `first` up to `end`.
+
+    In a `group`, `row` is where the tile starts in the first operand.
+    """
 
     batch: list[Int]
     row: Int
     column: Int
     first: Int
     end: Int
+    group: Group | None = None
 
     def at(self, view: GlobalTensor, row: Int, column: Int) -> list[Int]:
         """Offsets into this job's matrix of a view. A view without batches serves every job."""
         return [*self.batch[: len(view.shape) - 2], row, column]
+
+    def rows(self, count: int) -> RegisterTensor | None:
+        """What loads of the first operand take as `rows`: None, unless they gather."""
+        if self.group is None or self.group.sources is None:
+            return None
+        _, first, end, sources = self.group
+        return _tiles.load_global(
+            _tiles.global_view(sources.pointer, shape=[end]), offsets=[first], shape=[count], fill=-1
+        )
 
 
 class Tiles(Class):

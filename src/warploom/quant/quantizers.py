@@ -1,6 +1,6 @@
 """Round a dense weight to the nearest 4-bit or FP8 one. No calibration data is used."""
 
-from typing import Literal, overload
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
@@ -9,6 +9,7 @@ from warploom.errors import ArgumentError, ArgumentTypeError
 from warploom.quant.fp8 import BLOCK, Fp8Weight, as_blocks, from_blocks
 from warploom.quant.int4 import WHOLE_ROW, Int4Codes, Int4Weight, is_group_size
 from warploom.quant.packing import pad_to_multiples
+from warploom.quant.stacked import StackedWeight
 
 _DENSE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
@@ -19,8 +20,8 @@ def quantize(weight: Tensor, kind: Literal["int4"], group_size: int = ...) -> In
 def quantize(weight: Tensor, kind: Literal["fp8"], group_size: int = ...) -> Fp8Weight: ...
 @overload
 def quantize(weight: Tensor, kind: str, group_size: int = ...) -> Int4Weight | Fp8Weight: ...
-def quantize(weight: Tensor, kind: str, group_size: int = 128) -> Int4Weight | Fp8Weight:
-    """Quantise a matrix [N, K], on its own device.
+def quantize(weight: Tensor, kind: str, group_size: int = 128) -> Any:
+    """Quantise a matrix [N, K], on its own device. Experts [E, N, K] give a `StackedWeight`.
 
     "int4" gives each `group_size` columns of a row (a multiple of 32, or -1 for all) a scale and a zero point.
     "fp8" gives each block of 128 by 128 a scale.
@@ -29,8 +30,12 @@ def quantize(weight: Tensor, kind: str, group_size: int = 128) -> Int4Weight | F
     if not isinstance(weight, Tensor) or weight.dtype not in _DENSE:
         found = weight.dtype if isinstance(weight, Tensor) else type(weight).__name__
         raise ArgumentTypeError(f"weight must be a floating-point tensor of at least 16 bits, not {found}")
+    if weight.ndim == 3 and weight.numel():
+        return StackedWeight([quantize(expert, kind, group_size) for expert in weight])
     if weight.ndim != 2 or weight.numel() == 0:
-        raise ArgumentError(f"weight must be a non-empty matrix [N, K], but its shape is {list(weight.shape)}")
+        raise ArgumentError(
+            f"weight must be a non-empty matrix [N, K], or experts [E, N, K], but its shape is {list(weight.shape)}"
+        )
     if weight.is_meta:
         raise ArgumentError("weight is on the meta device, so it has no values to quantise")
     weight = weight.detach()

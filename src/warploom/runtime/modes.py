@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypeVar
@@ -27,6 +27,9 @@ PRECOMPILING: ContextVar[dict[BuiltKernel, None] | None] = ContextVar("precompil
 INTERCEPTOR: ContextVar[Callable[[Any], None] | None] = ContextVar("interceptor", default=None)  # gets each `Call`
 DEPENDENT: ContextVar[bool] = ContextVar("dependent", default=True)
 TUNING: ContextVar[bool] = ContextVar("tuning", default=False)
+WARMING: ContextVar[Sequence[int]] = ContextVar(
+    "warming", default=()
+)  # more numbers of rows to precompile products for
 
 
 class Mode(NamedTuple):

@@ -53,6 +53,11 @@ class View(NamedTuple):
     def form(self) -> Form:
         return form_of(FROM_TORCH[self.dtype], self.shape, self.strides, self.remainder)[0]
 
+    @property
+    def first(self) -> View:
+        """As `tensor[0]`."""
+        return self._replace(shape=self.shape[1:], strides=self.strides[1:])
+
     def transpose(self) -> View:
         shape, strides = ((*sizes[:-2], sizes[-1], sizes[-2]) for sizes in (self.shape, self.strides))
         return self._replace(shape=shape, strides=strides)

@@ -28,6 +28,13 @@ class Part(NamedTuple):
     table: bool = False  # row-major, since no tensor core reads it
     by_threads: bool = False  # a table that TMA cannot read
     swizzle: int = 0  # where its shape would not get one
+    runs: tuple[int, ...] = ()  # axes that the view has between a row's and K, and that count as rows too
+
+    @property
+    def row_axis(self) -> int | None:
+        """The axis of the view that runs along M, if any."""
+        moved = list(self.offsets(Job([], 1, 0, 0, 0), 0))
+        return moved.index(1) if 1 in moved else None
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,13 @@ import numpy as np
 
 from warploom.dtypes import float8_e4m3fn, float8_e4m3fnuz, float32, uint32
 from warploom.gemm.formats.base import Format, Part, Stages
+from warploom.gemm.formats.gated import gated
 from warploom.gemm.problem import Operand, Tiling
 from warploom.lang.values import RegisterTensor, cdiv
 from warploom.lang.views import GlobalTensor
 from warploom.layout import spatial
 from warploom.pipeline import Job
+from warploom.pipeline.epilogue import Gate
 from warploom.quant.fp8 import BLOCK
 from warploom.runtime.script import Script
 
@@ -52,7 +54,7 @@ class BlockFp8(Format):
 
     def multiply(self, tiles: Stages, total: Any, a: Operand, b: Operand, at: Job) -> None:
         assert a.scales is not None and b.scales is not None
-        scales = self.load_global(a.scales, offsets=[at.row, at.first], shape=[len(total), 1])
+        scales = self.load_global(a.scales, offsets=[at.row, at.first], shape=[len(total), 1], rows=at.rows(len(total)))
         scales = scales * b.scales[at.column // BLOCK, at.first].item()
         product = self.accumulator(total.shape)
         if self.target.has("fp8_fnuz"):
@@ -81,6 +83,10 @@ class QuantizeActivations(Script):
 
     strict = True
 
+    def __init__(self, gate: Gate | None = None) -> None:
+        """With a `gate`, `x` is its result, and what is given is its sums, as [M, 2, K]."""
+        self.gate = gate
+
     def __call__(self, x: GlobalTensor, codes: GlobalTensor, scales: GlobalTensor) -> None:
         self.attrs.warps = 4
         rows, blocks = self.num_threads * RUN // BLOCK, scales.shape[1]
@@ -89,7 +95,10 @@ class QuantizeActivations(Script):
 
         self.allow_next_kernel()  # the product that follows can already fetch its weights
         self.wait_for_previous_kernel()
-        values = self.load_global(x, offsets=[band * rows, block * BLOCK], shape=[rows, BLOCK]).to(float32)
+        if self.gate is None:
+            values = self.load_global(x, offsets=[band * rows, block * BLOCK], shape=[rows, BLOCK]).to(float32)
+        else:
+            values = gated(self.gate, x, band * rows, block * BLOCK, [rows, BLOCK])
         self.annotate_layout(values, spatial(rows, BLOCK // RUN).local(1, RUN))
         scale = self.maximum(self.max(abs(values), dim=1, keepdim=True) / LARGEST, SMALLEST_SCALE)
         self.store_global(codes, (values * (1 / scale)).to(float8_e4m3fn), offsets=[band * rows, block * BLOCK])

@@ -7,11 +7,11 @@ from typing import Any, ClassVar, NamedTuple
 
 from warploom.gemm.costs import Rates, Work
 from warploom.gemm.outlet import Outlet
-from warploom.gemm.problem import Operand, Problem, Tiling
+from warploom.gemm.problem import Functions, Operand, Problem, Tiling
 from warploom.lang.values import Int, RegisterTensor, cdiv
 from warploom.lang.views import GlobalTensor
 from warploom.pipeline import Epilogue, Job, Persistent, Tiles
-from warploom.pipeline.epilogue import Activation
+from warploom.pipeline.groups import Groups, Routing
 from warploom.runtime.script import Script
 from warploom.targets import Target
 
@@ -26,16 +26,51 @@ class MainLoop(Script):
     strict = True
     rates: ClassVar[Rates]
 
-    def __init__(self, plan: Plan, format: Any, activation: Activation | None) -> None:
-        self.plan, self.tiling, self.format, self.activation = plan, plan.tiling, format, activation
+    def __init__(self, plan: Plan, format: Any, functions: Functions) -> None:
+        self.plan, self.tiling, self.format, self.functions = plan, plan.tiling, format, functions
 
-    def __call__(self, a: Operand, b: Operand, out: GlobalTensor, bias: GlobalTensor | None) -> None:
-        t = self.tiling
-        self.a, self.b, self.out, self.epilogue = a, b, out, Epilogue(out.dtype, bias, self.activation)
-        self.attrs.min_blocks_per_sm = t.blocks_per_sm
+    def __call__(
+        self,
+        a: Operand,
+        b: Operand,
+        out: GlobalTensor,
+        bias: GlobalTensor | None,
+        residual: GlobalTensor | None,
+        routing: Routing | None,
+    ) -> None:
+        t, (activation, gate, then) = self.tiling, self.functions
+        self.a, self.b, self.out, self.matrices, self.routing = a, b, out, b, routing
+        self.epilogue = Epilogue(out.dtype, bias, activation, gate=gate, residual=residual, then=then)
+        self.attrs.warps, self.attrs.min_blocks_per_sm = t.warps + self.other_warps(), t.blocks_per_sm
         steps = cdiv(a.values.shape[-1], t.k)
-        self.schedule = self.plan.schedule(out.shape, (t.m, t.n), steps, t.peers, t.splits, t.swap)
+        cut = out.shape, (t.m, t.n // 2 if gate else t.n), steps, t.peers, t.splits, t.swap
+        if routing is None:
+            self.schedule = self.plan.schedule(*cut)
+        else:
+            assert issubclass(self.plan.schedule, Groups)
+            self.schedule = groups = self.plan.schedule(routing, b.values.shape[0], a.values.shape[0], *cut)
+            if not groups.start():
+                return
+            self.b = self.matrix(groups.first())
         self.run()
+
+    def matrix(self, job: Job) -> Operand:
+        """The second operand of this job. `b` is that of the first."""
+        if job.group is None:
+            return self.b
+        return Operand._make([None if view is None else view[job.group.index] for view in self.matrices])
+
+    @property
+    def gathers(self) -> bool:
+        return self.routing is not None and self.routing.sources is not None
+
+    def other_warps(self) -> int:
+        """Beyond those of the tiling."""
+        return 0
+
+    def producer_warps(self, lends_registers: bool) -> int:
+        """A whole warpgroup, if the others need its registers or there are many rows to gather."""
+        return 4 if lends_registers or (self.gathers and self.tiling.m > 32 and self.tiling.blocks_per_sm == 1) else 1
 
     def run(self) -> None:
         raise NotImplementedError

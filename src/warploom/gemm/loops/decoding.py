@@ -32,11 +32,15 @@ SHAPES = (
 class Decoding(MainLoop):
     rates = Rates.fitted("packed")
 
+    def other_warps(self) -> int:
+        t = self.tiling
+        registers = t.n // t.warpgroups // SLAB * (t.m // 2 + 36)
+        return self.producer_warps(registers > {1: math.inf, 2: 140, 3: 104}[t.warpgroups])
+
     def run(self) -> None:
         t, format = self.tiling, self.format
         rows = t.n // t.warpgroups
-        needs_registers = rows // SLAB * (t.m // 2 + 36) > {1: math.inf, 2: 140, 3: 104}[t.warpgroups]
-        self.attrs.warps, self.attrs.max_blocks_per_sm = t.warps + (4 if needs_registers else 1), t.blocks_per_sm
+        self.attrs.max_blocks_per_sm = t.blocks_per_sm
         feed = Feed(self, t.warps, evict="first" if t.m <= MOST_TOKENS_TO_STREAM else None)
         for group in feed.warpgroups():  # each stores by itself, so that another keeps the tensor cores busy meanwhile
             outlet = Outlet(t, self.out, self.epilogue, (t.piece, SLAB), t.warpgroups, group)

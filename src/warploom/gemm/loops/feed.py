@@ -7,13 +7,17 @@ from collections.abc import Iterator
 
 from warploom.gemm.formats.base import Part
 from warploom.gemm.loops.base import MainLoop
+from warploom.gemm.problem import Operand
 from warploom.lang.builtins import Class
-from warploom.lang.values import Int
+from warploom.lang.values import Int, RegisterTensor
 from warploom.lang.views import SharedTensor
 from warploom.layout import row_major, swizzled
 from warploom.pipeline import Job, Ring
 
 REGISTERS = {2: (40, 232), 3: (32, 160)}  # of the producer's warpgroup and of each consumer, by the number of those
+GATHERING_REGISTERS = {2: (56, 224), 3: (56, 152)}  # the producer then holds the addresses of rows
+LINE_BYTES = 128  # of a row, in a swizzled strip
+LINE = LINE_BYTES // 2
 
 
 class Feed(Class):
@@ -21,37 +25,62 @@ class Feed(Class):
 
     def __init__(self, loop: MainLoop, reading_warps: int, evict: str | None = None) -> None:
         self.loop, self.tiling, self.evict = loop, loop.tiling, evict
-        self.parts = loop.format.parts(loop.tiling, loop.a, loop.b)
+        self.parts = self._parts(loop.b)
         copied = max([0] + [math.prod(part.shape) for part in self.parts if part.by_threads])
         self.copiers = self.target.warp_size if copied > 8 else min(copied, 1)
+        if loop.gathers:
+            self.copiers = 128 if self.num_threads == 32 * self.tiling.warps + 128 else 32
         self.ring = Ring(self.tiling.stages, reading_warps, self.tiling.peers, self.copiers)
         # ptxas forms wgmma's descriptors in fewer instructions if X comes before Y in memory.
         later = [(part.table, part.weights != self.tiling.swap) for part in self.parts]
         places = sorted(range(len(self.parts)), key=later.__getitem__)
         tiles = {at: self._stages(self.parts[at]) for at in places}
         self.stages = [tiles[at] for at in sorted(tiles)]
-        self.prefetch_steps = self.before_launch(loop.format.prefetch_steps(loop.tiling, self.gridDim.x, loop.out))
+        self.landings = [self._landing(part, tiles) for part, tiles in zip(self.parts, self.stages, strict=True)]
+        wanted = loop.format.prefetch_steps(loop.tiling, self.gridDim.x, loop.out) if loop.routing is None else 0
+        self.prefetch_steps = self.before_launch(wanted)
+
+    def _parts(self, b: Operand) -> list[Part]:
+        """TMA cannot gather rows, nor start a box at any place along its contiguous axis, as a group may."""
+        parts = self.loop.format.parts(self.tiling, self.loop.a, b)
+        if self.loop.routing is None:
+            return parts
+        awkward = [p.row_axis is not None and (self.loop.gathers or p.row_axis == len(p.shape) - 1) for p in parts]
+        return [part._replace(by_threads=part.by_threads or copied) for part, copied in zip(parts, awkward)]
 
     def _stages(self, part: Part) -> SharedTensor:
         dtype, shape = part.view.dtype, [self.tiling.stages, *part.shape]
+        layout = swizzled(dtype, shape, part.swizzle) if part.swizzle else None
         if part.by_threads:
-            return self.shared_tensor(dtype=dtype, shape=shape, layout=row_major(dtype, shape))
+            return self.shared_tensor(
+                dtype=dtype, shape=shape, layout=row_major(dtype, shape) if part.table else layout
+            )
         if part.table:
             return self.ring.table(dtype, part.shape)
         if part.view.contiguous_axis == len(part.view.shape) - 2:  # it lies in shared memory as it does in global
             return self.ring.tiles(dtype, part.shape[::-1]).transpose()
-        return self.ring.tiles(dtype, part.shape, swizzled(dtype, shape, part.swizzle) if part.swizzle else None)
+        return self.ring.tiles(dtype, part.shape, layout)
+
+    def _landing(self, part: Part, tiles: SharedTensor) -> SharedTensor:
+        """The stages as TMA sees them: with `runs`, as [stages, strips, *the view's axes]."""
+        if not part.runs:
+            return tiles
+        stages, rows, k = tiles.shape
+        shape = [stages, k // LINE, rows // math.prod(part.runs), *part.runs, LINE]
+        return self.shared_tensor(dtype=tiles.dtype, shape=shape, alias=tiles)
 
     def _boxes(self, job: Job, step: Int, stage: Int) -> list[tuple[Part, SharedTensor, list[Int]]]:
         """What this block loads by TMA. Peers load a share each of the weights, for all."""
         boxes = []
-        for part, tiles in zip(self.parts, self.stages, strict=True):
-            tile, at = tiles[stage], part.offsets(job, step)
-            if part.weights and self.tiling.peers > 1:
-                share = part.shape[0] // self.tiling.peers
-                first = self.cluster.blockRank * share
-                tile, at = tile[first : first + share], [*at[:-2], at[-2] + first, at[-1]]
-            boxes += [] if part.by_threads else [(part, tile, at)]
+        for part, tiles in zip(self._parts(self.loop.matrix(job)), self.landings, strict=True):
+            for strip in self.static_range(0 if part.by_threads else tiles.shape[1] if part.runs else 1):
+                tile, at = tiles[stage, strip] if part.runs else tiles[stage], part.offsets(job, step)
+                at = [*at[:-1], at[-1] + strip * LINE]
+                if part.weights and self.tiling.peers > 1:
+                    share, axis = tile.shape[0] // self.tiling.peers, -len(tile.shape)
+                    first = self.cluster.blockRank * share
+                    tile, at = tile[first : first + share], [*at[:axis], at[axis] + first, *at[axis + 1 :]]
+                boxes += [(part, tile, at)]
         return boxes
 
     def produce(self) -> None:
@@ -65,6 +94,7 @@ class Feed(Class):
 
         cursor = ring.cursor()
         for job in schedule:
+            rows = [None if part.row_axis is None else job.rows(self.tiling.m) for part in self.parts]
             for step in range(job.first, job.end):
                 filled = cursor.stage
                 for stage, full in ring.fill(cursor):
@@ -76,32 +106,45 @@ class Feed(Class):
                         )
                 if self.copiers:
                     with self.thread_group(0, self.copiers):
-                        self._copy(job, step, filled)
+                        self._copy(job, step, filled, rows)
         self.allow_next_kernel()
         ring.drain(cursor)
 
-    def _copy(self, job: Job, step: Int, stage: Int) -> None:
-        for part, tiles in zip(self.parts, self.stages, strict=True):
-            if part.by_threads:
+    def _copy(self, job: Job, step: Int, stage: Int, rows: list[RegisterTensor | None]) -> None:
+        for part, tiles, chosen in zip(self._parts(self.loop.matrix(job)), self.stages, rows, strict=True):
+            if chosen is not None:
+                self._gather(part, tiles[stage], part.offsets(job, step), chosen)
+            elif part.by_threads:
                 *outer, start = part.offsets(job, step)
                 width = math.gcd(part.shape[-1], 32)  # at a time: this warp has few registers
                 for first in self.range(0, part.shape[-1], width, unroll=1):
                     self.copy_async(part.view, tiles[stage, :, first : first + width], [*outer, start + first])
         self.mbarrier.arrive_after_copies(self.ring.full[stage])
 
+    def _gather(self, part: Part, tile: SharedTensor, at: list[Int], rows: RegisterTensor) -> None:
+        """A line of each row at a time, so that a thread keeps the addresses of few rows."""
+        axis, line = part.row_axis, LINE_BYTES // tile.dtype.nbytes
+        if axis == 0:
+            for first in self.static_range(0, tile.shape[1], line):
+                self.copy_async(part.view, tile[:, first : first + line], [at[0], at[1] + first], rows=rows)
+        else:
+            for outer in self.range(tile.shape[0], unroll=1 if len(tile.shape) > 2 and len(rows) > 32 else "all"):
+                self.copy_async(part.view, tile[outer], [at[0] + outer, *at[1:]], rows=rows)
+
     def warpgroups(self) -> Iterator[Int]:
         """Runs the producer in the block's last warps, and the loop's body in each warpgroup before those.
 
         Registers move only between whole warpgroups, so a producer that has one lends most of its own.
         """
-        t, lending = self.tiling, self.num_threads % 128 == 0
+        t, registers = self.tiling, GATHERING_REGISTERS if self.loop.gathers else REGISTERS
+        lending = self.num_threads % 128 == 0 and t.warpgroups > 1
         with self.thread_group(32 * t.warps, self.num_threads - 32 * t.warps):
             if lending:
-                self.set_registers(REGISTERS[t.warpgroups][0])
-            with self.single_warp():
+                self.set_registers(registers[t.warpgroups][0])
+            with self.thread_group(0, max(32, self.copiers)):
                 self.produce()
         with self.warp_group(0, t.warps):
             if lending:
-                self.set_registers(REGISTERS[t.warpgroups][1])
+                self.set_registers(registers[t.warpgroups][1])
             with self.split_warps(4) as warpgroup:
                 yield warpgroup

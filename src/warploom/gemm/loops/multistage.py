@@ -36,9 +36,10 @@ class Multistage(MainLoop):
     def run(self) -> None:
         t, a, b, job = self.tiling, self.a, self.b, self.schedule.first()
         whole_strips = t.n % 64 == 0 or b.values.contiguous_axis != len(b.values.shape) - 2
-        self.attrs.warps, self.attrs.tensor_memory = t.warps, t.m % 64 == 0 and t.warps % 4 == 0 and whole_strips
+        self.attrs.tensor_memory = t.m % 64 == 0 and t.warps % 4 == 0 and whole_strips
         parts = self.format.parts(t, a, b)[:2]
         loads = [Load(part.view, part.shape, partial(part.offsets, job)) for part in parts]
+        loads[1] = loads[1]._replace(rows=job.rows(t.m))
         total = self.format.zeros(t)
         for step, tiles in enumerate(pipelined(job.end, *loads, stages=t.stages, dependent=True, tma=by_tma(t))):
             self.format.multiply(tiles, total, a, b, job._replace(first=step))

@@ -16,7 +16,7 @@ from warploom.gemm.formats.base import Format
 from warploom.gemm.formats.fp8 import BlockFp8
 from warploom.gemm.loops.base import MainLoop
 from warploom.gemm.loops.feed import Feed
-from warploom.gemm.loops.wgmma import SHARED_BYTES, Wgmma, filled, producer_warps, slabs
+from warploom.gemm.loops.wgmma import SHARED_BYTES, Wgmma, filled, is_wide, slabs
 from warploom.gemm.outlet import Outlet
 from warploom.gemm.problem import SLAB, Problem, Tiling, suits_tma
 from warploom.lang.values import Int, RegisterTensor
@@ -27,9 +27,11 @@ from warploom.targets import Target
 class Promoted(MainLoop):
     rates = Rates.fitted("promoted")
 
+    def other_warps(self) -> int:
+        return self.producer_warps(is_wide(self.tiling))
+
     def run(self) -> None:
         t = self.tiling
-        self.attrs.warps = t.warps + producer_warps(t)
         self.feed = Feed(self, t.warps)
         run = t.y if t.swap else math.gcd(t.y, BLOCK)  # columns that share b's scale wherever a tile lies
         self.shape = [SLAB, t.y // run, run]
@@ -99,7 +101,7 @@ class Promoted(MainLoop):
             for t in _shapes():
                 # A shallow ring streams better, and half of the memory lets the next kernel in.
                 room = SHARED_BYTES if t.y > 16 or not t.swap else SHARED_BYTES // 2 if t.k <= 256 else 170 << 10
-                yield filled(t, problem, room, wide=not problem.activation, enough=3)  # which needs the registers
+                yield filled(t, problem, room, wide=not problem.has_long_epilogue, enough=3)
 
     @staticmethod
     def work(t: Tiling, format: Format) -> Work:

@@ -40,7 +40,7 @@ class Sliced(MainLoop):
 
     def run(self) -> None:
         t, x = self.tiling, self.a.values
-        self.attrs.warps, slices, ahead = t.warps, t.k // TILE_K, t.stages - 1
+        slices, ahead = t.k // TILE_K, t.stages - 1
         job, parts = self.schedule.first(), self.format.parts(t, self.a, self.b)[:2]
         shape, pitch = [t.stages, slices, t.m, TILE_K], TILE_K + PADDING
         padded = strided(x.dtype, shape, [slices * t.m * pitch, t.m * pitch, pitch, 1])
@@ -48,6 +48,7 @@ class Sliced(MainLoop):
         x_tiles = self.shared_tensor(dtype=x.dtype, shape=shape, layout=layout)
         weights = [self.shared_tensor(dtype=part.view.dtype, shape=[t.stages, *part.shape]) for part in parts]
         evict = "first" if t.m <= 16 else None  # one block of tokens reads each weight once
+        rows = job.rows(t.m)
 
         def copy(step: Int, stage: Int, quarter: int) -> None:
             """Past the end of K it reads nothing."""
@@ -59,7 +60,10 @@ class Sliced(MainLoop):
                 k = (quarter - 2) * STRIP
                 for slice_ in self.static_range(slices):
                     self.copy_async(
-                        x, x_tiles[stage, slice_, :, k : k + STRIP], [job.row, step * t.k + slice_ * TILE_K + k]
+                        x,
+                        x_tiles[stage, slice_, :, k : k + STRIP],
+                        [job.row, step * t.k + slice_ * TILE_K + k],
+                        rows=rows,
                     )
             if quarter == 3:
                 self.copy_async_commit_group()

@@ -36,12 +36,15 @@ SHAPES = {
 class Streaming(MainLoop):
     rates = Rates.fitted("packed")
 
+    def other_warps(self) -> int:
+        return 1
+
     def run(self) -> None:
         t = self.tiling
         slices, width, share = t.k // TILE_K, max(t.m, MMA_WIDTH), t.n // t.splits
         across, tiles = t.warps // slices, t.n * slices // t.warps // TILE_N
         # With room to spare, the next kernel would put two blocks on an idle multiprocessor, and those finish late.
-        self.attrs.warps, self.attrs.max_blocks_per_sm = t.warps + 1, t.blocks_per_sm
+        self.attrs.max_blocks_per_sm = t.blocks_per_sm
         if t.blocks_per_sm == 1:
             self.allow_next_kernel()
         feed, job, out = Feed(self, t.warps, evict="first"), self.schedule.first(), self.out
@@ -80,7 +83,9 @@ class Streaming(MainLoop):
 
             for _ in self.format.codes(feed.stages, stage, slice_, first_tile, shape[0] // TILE_N).multiply(x, total):
                 pass
-            if step + self.tiling.stages < job.end:  # else nothing waits for it, and its fence can be spared
+            if (
+                feed.copiers or step + self.tiling.stages < job.end
+            ):  # else nothing waits for it, and its fence can be spared
                 feed.ring.release(stage)
         return total
 

@@ -27,9 +27,11 @@ class Tcgen05(MainLoop):
 
     rates = Rates.fitted("wgmma")._replace(multiply=0.0089, serial_multiply=0, read=0, memory=0.13)  # nominal
 
+    def other_warps(self) -> int:
+        return 2
+
     def run(self) -> None:
         t = self.tiling
-        self.attrs.warps = t.warps + 2
         self.feed, self.sum_ring = Feed(self, 1), Ring(SUMS, t.warps)
         self.sums = self.tcgen05.alloc(float32, [SUMS, t.x, t.y])
         self.tcgen05.relinquish_alloc_permit()

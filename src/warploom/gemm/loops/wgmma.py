@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from warploom.dtypes import int32
 from warploom.gemm.costs import Rates, Work
 from warploom.gemm.formats.base import Format
+from warploom.gemm.formats.gated import Interleaved
 from warploom.gemm.loops.base import MainLoop
 from warploom.gemm.loops.feed import Feed
 from warploom.gemm.outlet import Outlet
 from warploom.gemm.problem import SLAB, Problem, Tiling, suits_tma
+from warploom.pipeline.epilogue import RUN
 from warploom.targets import Target
 
 SHARED_BYTES = 226 << 10  # what barriers and alignment leave
@@ -30,13 +32,17 @@ WIDTHS = {
 class Wgmma(MainLoop):
     rates = Rates.fitted("wgmma")
 
+    def other_warps(self) -> int:
+        return self.producer_warps(is_wide(self.tiling))
+
     def run(self) -> None:
         t = self.tiling
-        self.attrs.warps = t.warps + producer_warps(t)
         feed = Feed(self, t.warps)
         ring, (y_tiles, x_tiles) = feed.ring, t.oriented(*feed.stages)
         for group in feed.warpgroups():
-            outlet = Outlet(t, self.out, self.epilogue, t.oriented(SLAB, t.piece), t.warpgroups, group)
+            outlet = Outlet(
+                t, self.out, self.epilogue, t.oriented(SLAB, t.piece), t.warpgroups, group, cut=self.routing is not None
+            )
             acc, cursor = self.accumulator([SLAB, t.y]), ring.cursor()
             for job in self.schedule:
                 previous: int32 = 0
@@ -57,15 +63,17 @@ class Wgmma(MainLoop):
 
     @staticmethod
     def tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
-        if not (target.has("wgmma") and is_large(problem)):
+        if not (target.has("wgmma") and is_large(problem, (Format(), Interleaved()))):
             return
         a, b, out = problem.a.form, problem.b.form, problem.out.form
         # A tile held back takes half as many registers again, which a bias or an activation may need.
-        widest = 128 if problem.activation else 192 if problem.bias else 256
+        widest = 128 if problem.has_long_epilogue else 192 if problem.bias else 256
         for t in _shapes():
             share = t.n // t.peers
             if (a.contiguous != a.rank - 1 and t.m % 64) or (b.contiguous != b.rank - 1 and share % 64):
                 continue  # such an operand is loaded in strips of 64 rows
+            if problem.gate and share % (2 * RUN):
+                continue
             if t.k == 64 or share % 8 == 0:  # a share of several strips must be whole swizzle patterns
                 small = problem.format.stage_bytes(t) <= 20 << 10 and t.y <= 16  # half lets the next kernel in
                 defer = t.warpgroups == 2 and out.dtype.nbytes == 2 and out.row_alignment == 16 and t.y <= widest
@@ -96,16 +104,16 @@ def slabs(warpgroups: int, y: int, k: int, swap: bool = False, each: int = 1) ->
     return Tiling(y, x, k, 4 * warpgroups, swap=True) if swap else Tiling(x, y, k, 4 * warpgroups)
 
 
-def is_large(problem: Problem) -> bool:
+def is_large(problem: Problem, formats: Sequence[Format] = (Format(),)) -> bool:
     """Whether it is 16-bit matrices that TMA can load, and not a batch of small ones."""
     batches, m, n, k = problem.sizes
     loadable = len(problem.out.shape) <= 3 and all(suits_tma(view, along_rows=False) for view in (problem.a, problem.b))
-    return problem.format == Format() and loadable and (batches == 1 or (min(m, n) >= 128 and k > 128))
+    return problem.format in formats and loadable and (batches == 1 or (min(m, n) >= 128 and k > 128))
 
 
-def producer_warps(t: Tiling) -> int:
-    """Wide sums need the producer's registers, and then it brings three idle warps."""
-    return 4 if t.warpgroups > 1 and t.x * t.y // t.warpgroups > SLAB * 64 else 1
+def is_wide(t: Tiling) -> bool:
+    """Whether its sums need the producer's registers."""
+    return t.warpgroups > 1 and t.x * t.y // t.warpgroups > SLAB * 64
 
 
 def filled(t: Tiling, problem: Problem, room: int, wide: bool, enough: int = MOST_STAGES) -> Tiling:
@@ -120,7 +128,7 @@ def filled(t: Tiling, problem: Problem, room: int, wide: bool, enough: int = MOS
 
     # A piece of rows may be cut short at the end of the tile. One of columns is swizzled, and may not.
     lengths = [nbytes // size for nbytes in (128, 64, 32, 16)]
-    pieces = [min(p, t.y) for p in lengths if t.swap or t.y % p == 0][:2]
+    pieces = [min(p, t.y) for p in lengths if t.swap or (t.y % p == 0 and (p >= 2 * RUN or not problem.gate))][:2]
     piece, double = max(pieces, key=lambda p: min(stages(p), enough)), 2 * lengths[0]
     if wide and t.y % double == 0 and stages(double) == stages(piece):
         piece = double

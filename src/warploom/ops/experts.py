@@ -1,0 +1,144 @@
+"""Products whose rows meet different matrices: sorted groups, and the whole block of a mixture of experts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from warploom.errors import ArgumentError
+from warploom.gemm.chain import Chain, Way
+from warploom.gemm.formats.fp8 import QuantizeActivations
+from warploom.gemm.formats.packed import ArrangeActivations
+from warploom.gemm.loops.base import Plan
+from warploom.gemm.routing import ListTiles, SortSlots, WeightedSum
+from warploom.ops import checks
+from warploom.ops.fused import EPILOGUES, PARTS, Composite, Projection, Setting, padded, weight_schema
+from warploom.pipeline.epilogue import GATES
+from warploom.pipeline.groups import ENTRY, Routing
+from warploom.runtime.program import Step, Temporary, View
+
+MOST_REPEATS = 0.04  # the share of slots whose expert is read a second time, at which a sort costs as much
+FEW_SLOTS = 2048
+
+_list, _sort, _sum, _arrange = cache(ListTiles), cache(SortSlots), cache(WeightedSum), ArrangeActivations()
+
+
+def _integers(*shape: Any) -> View:
+    count = shape[0] * shape[-1] if len(shape) > 1 else shape[0]
+    return View(Temporary(count, torch.int32), torch.int32, shape, (*shape[1:], 1))
+
+
+def _by_rows(x: View) -> tuple[list[Step], View]:
+    """A group starts at any row, and the copy engine cannot start at any place along a contiguous axis."""
+    if x.form.contiguous == 1 or x.form.empty:
+        return [], x
+    copy = padded(x.dtype, *x.shape)
+    return [Step(_arrange, x, None, copy)], copy
+
+
+class GroupedLinear(Composite):
+    schema = (
+        f"grouped_linear(Tensor x, {weight_schema('weights')}, Tensor offsets, str kind, str? activation, "
+        "str? epilogue, bool clear, ScalarType? out_dtype)"
+    )
+
+    def shape(self, x: Tensor, *rest: Any) -> tuple[int, ...]:
+        *parts, _, kind, _, _, _, _ = rest
+        return x.shape[0], Projection(kind, parts, stacked=True).rows(x)
+
+    def check(self, x: Tensor, *rest: Any) -> None:
+        *parts, offsets, kind, activation, _, _ = rest
+        if x.dim() != 2:
+            raise ArgumentError(f"`x` must have shape [M, K], not {list(x.shape)}")
+        Projection(kind, parts, stacked=True).check("weights", x, activation)
+        checks.check_dtype("offsets", offsets.dtype, [torch.int32])
+        checks.check_shape("offsets", offsets, parts[0].shape[:1])
+
+    def delivered(self, result: Tensor, tensors: Sequence[Any]) -> Tensor:
+        """The rows past the last group stay as they are."""
+        offsets, out = tensors[-2:]
+        return result.where(torch.arange(len(out), device=out.device)[:, None] < offsets[-1], out)
+
+    def build(self, setting: Setting, x: View, *rest: Any) -> Chain:
+        *parts, offsets, out, kind, activation, epilogue, clear = rest
+        (copying, x), tiles = _by_rows(x), _integers(x.shape[0] + 1, ENTRY)
+        weights = Projection(kind, parts, stacked=True)
+        layer = weights.pieces(x, out, activation, then=EPILOGUES[epilogue], routing=Routing(tiles)).layer(*setting)
+
+        def first(plan: Plan) -> list[Step]:
+            return [*copying, Step(_list(offsets.shape[0], (plan.tiling.m,), clear), offsets, out, tiles, None)]
+
+        return Chain(Way((layer,), first))
+
+
+class Moe(Composite):
+    schema = (
+        f"moe(Tensor x, Tensor expert_ids, Tensor expert_weights, {weight_schema('gate_up')}, {weight_schema('down')}, "
+        "str gate_up_kind, str down_kind, str activation, ScalarType? out_dtype)"
+    )
+    row_operands = 3
+
+    def shape(self, x: Tensor, *_: Any) -> tuple[int, ...]:
+        return tuple(x.shape)
+
+    def check(self, x: Tensor, ids: Tensor, weights: Tensor, *rest: Any) -> None:
+        gate_up, down = _projections(rest[:-3], rest[-3:-1])
+        gate_up.check_gated("gate_up", x, rest[-1])
+        experts, hidden, width = len(gate_up.parts[0]), x.shape[-1], gate_up.rows(x) // 2
+        try:
+            down.check("down", between := x.new_empty(0, width))
+        except ArgumentError as error:
+            raise ArgumentError(str(error).replace("`x`", "the result of `gate_up`")) from None
+        if (found := [len(down.parts[0]), down.rows(between), width]) != [experts, hidden, width] or not width:
+            raise ArgumentError(f"`down` must have shape {[experts, hidden, width]}, not {found}, and a width above 0")
+        checks.check_dtype("expert_ids", ids.dtype, [torch.int32, torch.int64])
+        if ids.dim() != x.dim() or ids.shape[:-1] != x.shape[:-1] or not ids.shape[-1]:
+            raise ArgumentError(
+                f"`expert_ids` has shape {list(ids.shape)} and `x` {list(x.shape)}: each token needs one or more ids"
+            )
+        checks.check_dtype("expert_weights", weights.dtype, checks.OUTPUTS)
+        checks.check_shape("expert_weights", weights, ids.shape)
+
+    def build(self, setting: Setting, x: View, ids: View, weights: View, *rest: Any) -> Chain:
+        *parts, out, gate_up_kind, down_kind, activation = rest
+        gate_up, down = _projections(parts, (gate_up_kind, down_kind))
+        (tokens, k), experts, (copying, x) = ids.shape, parts[0].shape[0], _by_rows(x)
+        slots, width = tokens * k, gate_up.rows(x) // 2
+        between, rows = padded(x.dtype, slots, width), padded(x.dtype, slots, x.shape[1])
+
+        def layers(into: Routing, back: Routing, places: View | None) -> tuple[Any, ...]:
+            first = gate_up.gated(x, between, activation, None, setting[1], routing=into)
+            second = down.pieces(between, rows, routing=back)
+            if first.after and second.before and type(second.before[0].kernel) is QuantizeActivations:
+                sums, (_, *quantised) = first.after.pop().views["sums"], second.before[0].views.values()
+                second.before[0] = Step(QuantizeActivations(GATES[activation]), sums, *quantised)
+            second.after.append(Step(_sum(k, experts), rows, places, ids, weights, out))
+            return first.layer(*setting), second.layer(*setting)
+
+        ends, sources, places = _integers(experts), _integers(slots), _integers(tokens, k)
+        tables = [_integers(slots + 1, ENTRY) for _ in range(2)]
+
+        def sort(each: int, *plans: Plan) -> list[Step]:
+            listing = _list(experts, tuple(plan.tiling.m for plan in plans))
+            return [*copying, Step(_sort(k, each), ids, ends, sources, places), Step(listing, ends, rows, *tables)]
+
+        in_order = layers(Routing(tables[0], sources), Routing(tables[1]), places)
+        ways = [
+            Way(
+                layers(Routing(ids=ids), Routing(ids=ids), None), lambda *_: copying, 1 + 2 * MOST_REPEATS * experts / k
+            ),
+            Way(in_order, partial(sort, 4), FEW_SLOTS / k),
+            Way(in_order, partial(sort, 16)),
+        ]
+        return Chain(*(way for way in ways if not isinstance(tokens, int) or tokens <= way.most_rows))
+
+
+def _projections(parts: Sequence[Any], kinds: Sequence[str]) -> list[Projection]:
+    return [Projection(kind, parts[at * (PARTS + 1) :], stacked=True) for at, kind in enumerate(kinds)]
+
+
+GROUPED_LINEAR, MOE = GroupedLinear(), Moe()

@@ -1,0 +1,245 @@
+"""Grouped products and mixtures of experts."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from guards import Bands, aligned_rows, guarded
+from library import whole_int4
+
+import warploom as wl
+from warploom.ops.api import _described
+from warploom.ops.experts import MOE
+
+HALF, E4M3 = torch.float16, torch.float8_e4m3fn
+KINDS = ["dense", "int4", "fp8"]
+GPU = pytest.param("cuda", marks=pytest.mark.gpu)
+on_hopper = pytest.mark.parametrize("device", ["sm_90a", GPU], indirect=True)
+
+
+def integers(*shape):
+    return torch.randint(-2, 3, shape).to(HALF)
+
+
+def whole(kind, experts, n, k):
+    """Weights whose products with whole numbers are exact."""
+    if kind == "dense":
+        return integers(experts, n, k)
+    if kind == "int4":
+        return wl.StackedWeight([whole_int4(n, k) for _ in range(experts)])
+    blocks = wl.cdiv(n, 128), wl.cdiv(k, 128)
+    return wl.StackedWeight(
+        [wl.Fp8Weight(integers(n, k).to(E4M3), 2.0 ** integers(*blocks).float()) for _ in range(experts)]
+    )
+
+
+def exact(weights):
+    return weights.double() if isinstance(weights, torch.Tensor) else weights.dequantize(torch.float32).double()
+
+
+def tokens(m, k):
+    x = integers(m, k)
+    x[:, ::128] = 448  # so that each block's FP8 scale is 1, and quantising is exact
+    return x
+
+
+def by_group(x, weights, ends, bias=None, rest=0.0):
+    out = torch.full((len(x), weights.shape[1]), rest, dtype=torch.float64)
+    for group, (w, start, end) in enumerate(zip(exact(weights), [0, *ends], ends)):
+        out[start:end] = x[start:end].double() @ w.T + (0 if bias is None else bias[group])
+    return out.float()
+
+
+def offsets(ends, device):
+    return torch.tensor(ends, dtype=torch.int32, device=device)
+
+
+def same(out, expected):
+    torch.testing.assert_close(out.cpu(), expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_groups_may_be_empty_or_ragged_and_the_rest_of_out_is_left_alone(device, kind):
+    x, weights, bias, ends = tokens(70, 256), whole(kind, 5, 72, 256), integers(5, 72), [0, 3, 3, 61, 66]
+    x[66:] = torch.nan
+    out = aligned_rows(70, 72, dtype=torch.float32, device=device)
+    arguments = x.to(device), weights.to(device), offsets(ends, device), bias.to(device)
+    same(
+        guarded(wl.grouped_linear, *arguments, activation="relu", out=out),
+        by_group(x, weights, ends, bias, torch.nan).relu(),
+    )
+
+
+@on_hopper
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [
+        ([0, 0, 0], [0, 0, 0]),
+        ([0, 40, 40], [0, 40, 40]),
+        ([5, 2**31 - 1, 50], [5, 40, 40]),
+        ([20, 7, 30], [20, 20, 20]),
+        ([-(2**31), 7, 30], [0, 0, 0]),
+    ],
+)
+def test_any_offsets_are_harmless_and_rows_in_no_group_are_zero(device, given, meant):
+    x, weights, bands = tokens(40, 128), whole("dense", 3, 24, 128), Bands()
+    arguments = (bands.around(part.to(device)) for part in (x, weights, offsets(given, device)))
+    same(wl.grouped_linear(*arguments, out_dtype=torch.float32), by_group(x, weights, meant))
+    bands.check(None)
+
+
+@on_hopper
+@pytest.mark.parametrize("form", ["x by columns", "weights by columns", "unaligned", "one group", "no k"])
+def test_grouped_operands_of_other_forms(device, form):
+    k, ends = {"unaligned": 75, "no k": 0}.get(form, 128), [37] if form == "one group" else [3, 37]
+    x, weights = integers(40, k).to(device), integers(len(ends), 64, k).to(device)
+    x = x.T.contiguous().T if form == "x by columns" else x
+    weights = weights.mT.contiguous().mT if form == "weights by columns" else weights
+    same(wl.grouped_linear(x, weights, offsets(ends, device)), by_group(x.cpu(), weights.cpu(), ends).half())
+
+
+def gpt_oss(gate, up):
+    gate = gate.clamp(max=7)
+    return gate * torch.sigmoid(1.702 * gate) * (up.clamp(-7, 7) + 1)
+
+
+def reference(x, gate_up, down, ids, weights, gate=lambda gate, up: F.silu(gate) * up, biases=None):
+    out = torch.zeros(x.shape, dtype=torch.float64)
+    for expert, (first, second) in enumerate(zip(exact(gate_up), exact(down), strict=True)):
+        token, slot = (ids == expert).nonzero().T
+        before, after = (0, 0) if biases is None else (bias[expert] for bias in biases)
+        rows = gate(*(x[token].double() @ first.T + before).chunk(2, -1)) @ second.T + after
+        out.index_add_(0, token, rows * weights[token, slot, None])
+    return out
+
+
+def block(kind, count, experts=4, k=2, hidden=128, width=128):
+    gate_up, down = (
+        torch.randn(experts, n, depth).div(depth**0.5).to(HALF) for n, depth in [(2 * width, hidden), (hidden, width)]
+    )
+    if kind != "dense":
+        gate_up, down = wl.quantize(gate_up, kind), wl.quantize(down, kind)
+    weights, ids = torch.rand(count, experts).topk(k)
+    return [torch.randn(count, hidden).to(HALF), gate_up, down, ids, weights]
+
+
+def assert_near(out, expected, kind):
+    """In each token. 16-bit values are rounded up to five times, and FP8 rounds both products' inputs to 4 bits."""
+    errors = (out.cpu().double() - expected).norm(dim=-1)
+    assert (errors <= (0.09 if kind == "fp8" else 1.2e-3) * expected.norm(dim=-1)).all(), errors / expected.norm(dim=-1)
+
+
+def moe(device, *arguments, **options):
+    out = aligned_rows(*arguments[0].shape, dtype=HALF, device=device)
+    options = {name: value.to(device) if isinstance(value, torch.Tensor) else value for name, value in options.items()}
+    return guarded(wl.moe, *(argument.to(device) for argument in arguments), out=out, **options).cpu()
+
+
+@pytest.mark.parametrize("count", [1, 21], ids=["unsorted", "sorted"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_mixture_with_biases_and_a_clamped_gate(device, kind, count):
+    arguments, biases = block(kind, count, k=3), [4 * torch.randn(4, 256), torch.randn(4, 128)]
+    arguments[3][0, 1] = 2**32 + 1  # no expert's, though its low bits are
+    out = moe(device, *arguments, activation="gpt_oss", gate_up_bias=biases[0], down_bias=biases[1])
+    assert_near(out, reference(*arguments, gpt_oss, biases), kind)
+
+
+@on_hopper
+def test_a_skipped_slot_is_neither_read_nor_multiplied_by_zero(device):
+    x, gate_up, down, _, weights = block("dense", 4)
+    ids = torch.tensor([[0, -1], [-1, -1], [2, 0], [-1, 2]], dtype=torch.int32)
+    weights[ids < 0] = gate_up[1::2] = down[1::2] = torch.nan
+    expected = reference(x, gate_up, down, ids, weights)
+    for chosen in slice(None), slice(1), slice(1, 2):
+        assert_near(moe(device, x[chosen], gate_up, down, ids[chosen], weights[chosen]), expected[chosen], "dense")
+    assert not moe(device, x, gate_up, down, torch.full_like(ids, -1), weights).any()
+    assert moe(device, x[:0], gate_up, down, ids[:0], weights[:0]).shape == (0, 128)
+
+
+@on_hopper
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_nan_stays_in_its_token_and_a_token_may_repeat_an_expert(device, kind):
+    arguments = block(kind, 9, hidden=200, width=76)
+    arguments[0][4, 7], arguments[3][2] = torch.nan, 1
+    out, others = moe(device, *arguments), torch.arange(9) != 4
+    assert out[4].isnan().all()
+    assert_near(out[others], reference(*arguments)[others], kind)
+
+
+def check_plans(kind, device, count, pick):
+    """Each product's plans, in turn, beside the other's favourite."""
+    x, gate_up, down, ids, weights = arguments = block(
+        kind, count, experts=3, hidden=512, width=512 if device == "cuda" else 256
+    )
+    (first_kind, first), (second_kind, second) = (_described(w.to(device), stacked=True) for w in (gate_up, down))
+    tensors = *(part.to(device) for part in (x, ids, weights)), *first, None, *second, None, None
+    chain, rows, given = MOE.prepare(tensors, (first_kind, second_kind, "silu", None))
+    expected = reference(*arguments)
+    for at, layer in enumerate(chain.choice(rows)[0].layers):
+        for plan in pick(layer.ranked(rows)):
+            given[-1].fill_(torch.nan)
+            chain.varied(rows, at)(plan).run(rows, given)
+            assert_near(given[-1], expected, kind)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_sample_of_plans(kind):
+    torch.manual_seed(0)
+    with wl.simulate(sms=4) as simulation:
+        check_plans(kind, "cpu", 20, lambda plans: random.Random(kind).sample(plans, 1))
+    assert not any(built.spill_bytes for built in simulation.launched)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("count", [1, 500])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_larger_sample_of_plans(kind, count):
+    torch.manual_seed(0)
+    check_plans(kind, "cuda", count, lambda plans: plans[:: 4 if count == 1 else 9])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", KINDS)
+def test_one_graph_serves_any_routing_and_repeats_bit_for_bit(kind):
+    arguments = [part.to("cuda") for part in block(kind, 3000, experts=40, k=4)]
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = wl.moe(*arguments)
+    for experts in 40, 1:
+        arguments[3].random_(experts)
+        graph.replay()
+        assert torch.equal(out, wl.moe(*arguments))
+        assert_near(out, reference(*(part.to("cpu") for part in arguments)), kind)
+
+
+@pytest.mark.parametrize(
+    ("at", "change", "says"),
+    [
+        (0, lambda x: x[:, :64], "`gate_up`"),
+        (1, lambda w: w[0], r"`gate_up` must have shape \[E, N, K\]"),
+        (1, lambda w: w[:, 1:], "as many up rows as gate rows"),
+        (1, lambda w: wl.quantize(w[0], "fp8"), r"must have shape \[E, N, K\]"),
+        (2, lambda w: w[:3], r"`down` must have shape \[4, 128, 128\]"),
+        (2, lambda w: w[..., :64], "the result of `gate_up`"),
+        (2, torch.Tensor.bfloat16, "`down` must be torch.float16"),
+        (3, lambda ids: ids[1:], "each token needs one or more ids"),
+        (3, torch.Tensor.float, "`expert_ids` must be torch.int32 or torch.int64"),
+        (4, lambda weights: weights[:, :1], "`expert_weights` must have shape"),
+    ],
+)
+def test_arguments_that_disagree_launch_nothing(at, change, says):
+    arguments = block("dense", 3)
+    arguments[at] = change(arguments[at])
+    with wl.simulate() as simulation, pytest.raises(wl.Error, match=says):
+        wl.moe(*arguments)
+    assert not simulation.launched
+
+
+@pytest.mark.parametrize("kind", ["int4", "fp8"])
+def test_a_stack_holds_what_each_expert_would_alone(kind):
+    dense = torch.randn(3, 40, 200).to(HALF)
+    stack, alone = wl.quantize(dense, kind), [wl.quantize(expert, kind) for expert in dense]
+    assert stack.shape == (3, 40, 200) and stack.nbytes == 3 * alone[0].nbytes
+    assert torch.equal(stack.to("cpu").dequantize(), torch.stack([expert.dequantize() for expert in alone]))
+    with pytest.raises(wl.Error, match="expert 1"):
+        wl.StackedWeight([alone[0], wl.quantize(dense[0, :8], kind)])

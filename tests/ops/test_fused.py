@@ -1,0 +1,175 @@
+"""Gates, residuals and users' epilogues, and the operators that carry those and the experts."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from guards import Plans, aligned_rows, guarded
+from library import whole_int4
+
+import warploom as wl
+from warploom.ops.fused import FUSED_LINEAR
+from warploom.runtime import modes
+
+HALF = torch.float16
+KINDS = ["dense", "int4", "fp8"]
+on_hopper = pytest.mark.parametrize("device", ["sm_90a", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+
+
+def integers(*shape):
+    return torch.randint(-2, 3, shape).to(HALF)
+
+
+def operands(kind, m, n, k=256):
+    """`x`, a weight, and their exact product."""
+    x, weight = integers(m, k), integers(n, k)
+    if kind == "int4":
+        weight = whole_int4(n, k)
+    elif kind == "fp8":
+        x[:, ::128] = 448  # so that each block's scale is 1, and quantising is exact
+        weight[:, ::128] = 0
+        weight = wl.Fp8Weight(weight.to(torch.float8_e4m3fn), torch.ones(wl.cdiv(n, 128), k // 128))
+    return x, weight, x.float() @ (weight.float() if kind == "dense" else weight.dequantize(torch.float32)).T
+
+
+def doubled(tile):
+    return 2 * tile
+
+
+def run(device, product, width, *arguments, **options):
+    out = aligned_rows(*arguments[0].shape[:-1], width, dtype=torch.float32, device=device)
+    return guarded(product, *(argument.to(device) for argument in arguments), out=out, **options).cpu()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_order_is_bias_activation_residual_epilogue(device, kind):
+    (x, weight, sums), bias, residual = operands(kind, 19, 76), integers(76), integers(19, 76)
+
+    def linear(x, weight, bias, residual, out):
+        return wl.linear(x, weight, bias, activation="relu2", residual=residual, epilogue=doubled, out=out)
+
+    assert torch.equal(run(device, linear, 76, x, weight, bias, residual), 2 * ((sums + bias).relu() ** 2 + residual))
+
+
+@on_hopper
+def test_a_residual_may_have_any_strides_and_serves_each_call(device):
+    x, weight, sums = operands("dense", 6, 32)
+    x, weight, sums = x.view(2, 3, -1).to(device), weight.to(device), sums.view(2, 3, -1).to(device)
+    for residual in *torch.randint(9, (2, 2, 3, 32)).float(), integers(3, 2, 32).transpose(0, 1), integers(32):
+        residual = residual.to(device).expand(2, 3, 32)
+        assert torch.equal(wl.linear(x, weight, residual=residual), (sums + residual).half())
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_gate(device, kind):
+    (x, weight, sums), bias = operands(kind, 19, 144), integers(144)
+    gate, up = (sums + bias).chunk(2, -1)
+    out = run(device, wl.gated_linear, 72, x, weight, bias, activation="relu", epilogue=doubled)
+    assert torch.equal(out, 2 * gate.relu() * up)
+
+
+@on_hopper
+@pytest.mark.parametrize(("activation", "width"), [("silu", 24), ("gelu_tanh", 21)])
+def test_smooth_gates(device, activation, width):
+    x, weight, sums = operands("dense", 9, 2 * width)
+    gate, up = (sums.double() / 16).chunk(2, -1)
+    expected = (F.silu(gate) if activation == "silu" else F.gelu(gate, approximate="tanh")) * up
+    out = run(device, wl.gated_linear, width, x / 16, weight, activation=activation)
+    torch.testing.assert_close(out.double(), expected, rtol=1e-5, atol=1e-9)
+
+
+def check_gated_plans(device, m, k, pick):
+    torch.manual_seed(0)
+    (x, weight, sums), bias = operands("dense", m, 2 * 136, k), integers(2 * 136)
+    gate, up = (sums + bias).chunk(2, -1)
+    tensors = x.to(device), weight.to(device), None, None, None, bias.to(device)
+    plans = Plans(
+        FUSED_LINEAR, tensors, ("linear", "relu", True, None, None), aligned_rows(m, 136, dtype=HALF, device=device)
+    )
+    assert not plans.layer.after
+    for plan in pick(plans.ranked):
+        assert torch.equal(plans.run(plan).cpu(), (gate.relu() * up).half()), plan
+
+
+def test_hopper_gates_16_bit_sums_in_each_kind_of_plan():
+    def one_of_each(plans):
+        random.Random(0).shuffle(plans)
+        kinds = [
+            lambda t: t.splits > 1,
+            lambda t: t.peers > 1 and t.swap,
+            lambda t: t.store == "deferred" and not t.swap,
+        ]
+        return [next(plan for plan in plans if kind(plan.tiling)) for kind in kinds]
+
+    with wl.simulate(sms=4):
+        check_gated_plans("cpu", 40, 520, one_of_each)
+
+
+@pytest.mark.gpu
+def test_a_sample_of_gated_plans():
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("only Hopper gates in the epilogue")
+    check_gated_plans("cuda", 264, 1160, lambda plans: plans[::4])
+
+
+@pytest.mark.parametrize(
+    ("options", "says"),
+    [
+        ({"residual": torch.zeros(3, 8, dtype=HALF)}, r"`residual` must have shape \[3, 16\]"),
+        ({"residual": torch.zeros(3, 16, dtype=torch.int32)}, "`residual` must be torch.float16"),
+        ({"residual": 1.0}, "`residual` must be a tensor"),
+        ({"epilogue": "relu"}, "`epilogue` must be a function"),
+        ({"epilogue": lambda tile: tile[0]}, "must return a tile of the shape"),
+    ],
+)
+def test_mistakes(options, says):
+    with wl.simulate(), pytest.raises(wl.Error, match=says):
+        wl.linear(*operands("dense", 3, 16)[:2], **options)
+
+
+def layer(kind, device):
+    """Each of the operators, one after another."""
+    square, gate_up, experts, down = (
+        torch.randn(shape).div(11).to(device, HALF) for shape in [(128, 128), (256, 128), (2, 256, 128), (2, 128, 128)]
+    )
+    if kind != "dense":
+        square, gate_up, experts, down = (wl.quantize(weight, kind) for weight in (square, gate_up, experts, down))
+    offsets = torch.tensor([1, 2], dtype=torch.int32, device=device)
+
+    def forward(x):
+        x = wl.linear(wl.gated_linear(x, gate_up), square, residual=x, epilogue=doubled)
+        x = wl.grouped_linear(x, down, offsets, out=x.clone())
+        weights, ids = x[:, :2].topk(2)
+        return wl.moe(x, experts, down, ids, weights)
+
+    return forward
+
+
+@on_hopper
+@pytest.mark.parametrize("kind", ["dense", "int4"])
+def test_one_whole_graph_serves_every_count_of_tokens(device, kind):
+    forward = layer(kind, device)
+    torch.compiler.reset()
+    compiled = torch.compile(forward, fullgraph=True, backend="aot_eager" if device == "cpu" else "inductor")
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for m in 3, 5:
+            x = torch.randn(m, 128).to(device, HALF)
+            torch._dynamo.mark_dynamic(x, 0)
+            assert torch.equal(compiled(x), forward(x))
+
+
+def test_warming_a_function_finds_the_kernels_of_every_count_of_tokens(monkeypatch):
+    wanted = []
+    monkeypatch.setattr(modes, "build_all", lambda kernels: wanted.append(set(kernels)) or [])
+    gate_up, down = torch.empty(2, 16, 72, dtype=HALF), torch.empty(2, 72, 8, dtype=HALF)
+
+    def call(tokens):
+        wl.moe(torch.empty(tokens, 72, dtype=HALF), gate_up, down, torch.empty(tokens, 2).int(), torch.empty(tokens, 2))
+
+    with wl.simulate("sm_80") as simulation:
+        wl.warm_up(lambda: call(2))
+        with modes.precompile():
+            for tokens in 3, 40, 5000:
+                call(tokens)
+    assert wanted[1] <= wanted[0] and not simulation.launched
