@@ -15,7 +15,7 @@ from warploom.ir.core import Block, Scope, Statement, walk
 from warploom.ir.expr import Expr, as_expr, substitute
 from warploom.ir.kernel import Kernel
 from warploom.ir.memory import GlobalMemory, Window
-from warploom.ir.tensor_memory import TensorAlloc, TensorFree, TensorGemm, TensorLoad, TensorStore
+from warploom.ir.tensor_memory import TensorAlloc, TensorCopy, TensorFree, TensorGemm, TensorLoad, TensorStore
 from warploom.isa import wgmma
 from warploom.isa.machine import Address
 
@@ -77,6 +77,7 @@ LOWERINGS: dict[type, Callable[[Lowering, Any], None]] = {
     TensorFree: tensor_memory.free,
     TensorLoad: tensor_memory.load,
     TensorStore: tensor_memory.store,
+    TensorCopy: tensor_memory.copy,
     TensorGemm: tensor_memory.gemm,
 }
 

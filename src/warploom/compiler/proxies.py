@@ -27,7 +27,7 @@ from warploom.isa.sync import ClusterArrive, ClusterWait, FenceProxy, Release, S
 from warploom.isa.tma import TmaLoad, TmaStore
 from warploom.isa.wgmma import Wgmma
 
-Engine = TmaLoad | TmaStore | Wgmma | tcgen05.Mma
+Engine = TmaLoad | TmaStore | Wgmma | tcgen05.Mma | tcgen05.Copy
 Signal = SyncWarp | SyncWarps | ClusterArrive | BarrierArrive | CopyArrive | StoreAsync | tcgen05.Commit | Release
 Looping = core.For | core.Loop
 Warps = frozenset[int]

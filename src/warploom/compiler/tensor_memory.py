@@ -14,10 +14,20 @@ from warploom.dtypes import int32
 from warploom.errors import CompileError
 from warploom.ir.core import Group, Let, Run
 from warploom.ir.expr import TRUE, Expr, as_expr
-from warploom.ir.memory import BarrierMemory, Window
-from warploom.ir.tensor_memory import TensorAlloc, TensorFree, TensorGemm, TensorLoad, TensorStore, TensorWindow
+from warploom.ir.memory import BarrierMemory, SharedMemory, Window
+from warploom.ir.tensor_memory import (
+    TensorAlloc,
+    TensorCopy,
+    TensorFree,
+    TensorGemm,
+    TensorLoad,
+    TensorScales,
+    TensorStore,
+    TensorWindow,
+)
 from warploom.ir.tiles import Tile
-from warploom.isa import tcgen05
+from warploom.isa import descriptors, tcgen05
+from warploom.isa.block_scales import CHUNK_BLOCKS, CHUNK_BYTES, CHUNK_ROWS, E2M1_PAIRS
 from warploom.isa.descriptors import Descriptor
 from warploom.isa.machine import Address
 from warploom.isa.wgmma import WARPGROUP
@@ -111,15 +121,17 @@ def store(b: Lowering, op: TensorStore) -> None:
 # ---- Products
 
 
-def product_width(total: TensorWindow, a: Window | TensorWindow, b: Window) -> int:
+def product_width(total: TensorWindow, a: Window | TensorWindow, b: Window, scaled: bool = False) -> int:
     """The columns of `b` that one instruction takes from a block."""
-    reachable = isinstance(a, TensorWindow) or describable(a, total.height, TRANSPOSABLE_BITS)
-    if reachable and b.dtype in tcgen05.KIND_OF and b.shape[0] * b.dtype.bits % 256 == 0:
+    transposable = () if b.dtype is E2M1_PAIRS else TRANSPOSABLE_BITS
+    reachable = isinstance(a, TensorWindow) or describable(a, total.height, transposable)
+    if reachable and (scaled or b.dtype in tcgen05.KIND_OF) and b.shape[0] * b.dtype.bits % 256 == 0:
         for width in reversed(divisors(b.shape[1])):
-            if width <= tcgen05.MAX_N and width % 8 == 0 and describable(b.permute([1, 0]), width, TRANSPOSABLE_BITS):
+            if width <= tcgen05.MAX_N and width % 8 == 0 and describable(b.permute([1, 0]), width, transposable):
                 return width
     raise CompileError(
-        "tcgen05 needs fp16, bf16 or fp8 operands in swizzled shared memory, N in steps of 8 and K in steps of 32 bytes"
+        f"tcgen05 needs {'fp8 or K-major fp4' if scaled else 'fp16, bf16 or fp8'} operands in swizzled shared memory, "
+        "N in steps of 8 and K in steps of 32 bytes"
     )
 
 
@@ -128,13 +140,20 @@ def _descriptor(operand: Window, row: int, k: int) -> Descriptor:
     return replace(descriptor, rest=descriptor.rest | tcgen05.VERSION)
 
 
-def gemm(b: Lowering, op: TensorGemm) -> None:
-    total, dtype, width = op.total, op.b.dtype, product_width(op.total, op.a, op.b)
-    blocks = b.kernel.cta_group
-    if blocks == 2 and (total.height != 128 or total.shape[1] != 2 * width or 2 * width > tcgen05.MAX_N):
+def _check_whole_width(op: TensorGemm, width: int, blocks: int) -> None:
+    """Neither a pair's halves of `b`, nor its scales, can be cut among several instructions."""
+    if op.total.height != 128 or op.total.shape[1] != blocks * width or blocks * width > tcgen05.MAX_N:
         raise CompileError(
-            f"a block of a pair sums rows in steps of 128 by up to {tcgen05.MAX_N} columns, not {list(total.shape)}"
+            f"with a pair or with scales, a block sums rows in steps of 128 by up to {tcgen05.MAX_N} columns, "
+            f"not {list(op.total.shape)}"
         )
+
+
+def gemm(b: Lowering, op: TensorGemm) -> None:
+    total, dtype, blocks = op.total, op.b.dtype, b.kernel.cta_group
+    width = product_width(total, op.a, op.b, scaled=bool(op.scales))
+    if blocks == 2 or op.scales:
+        _check_whole_width(op, width, blocks)
     steps = range(0, op.b.shape[0], 256 // dtype.bits)
     corners = itertools.product(steps, range(total.slabs), range(0, op.b.shape[1], width))
     for number, (k, slab, column) in enumerate(corners):
@@ -143,7 +162,48 @@ def gemm(b: Lowering, op: TensorGemm) -> None:
         else:
             left = op.a.address + slab * op.a.pitch + k * dtype.bits // 32
         right, k_major = _descriptor(op.b.permute([1, 0]), column, k), not isinstance(left, Descriptor) or left.k_major
-        shape = tcgen05.Shape(dtype, dtype, total.height * blocks, width * blocks, k_major, right.k_major).encode()
+        shape = tcgen05.Shape(dtype, dtype, total.height * blocks, width * blocks, k_major, right.k_major)
+        scales: tuple[Expr, ...] = ()
+        if op.scales:
+            a_scales, b_scales = op.scales
+            block = k * a_scales.shape[1] // op.b.shape[0]
+            shape = shape._replace(scales=a_scales.dtype, a_byte=block % 4, b_byte=block % 4)
+            scales = a_scales.cell(slab * total.height, block), b_scales.cell(0, block)
         address, accumulate = total.address + slab * total.pitch + column, TRUE if k else op.accumulate
-        kind = tcgen05.KIND_OF[dtype]
-        b.emit(tcgen05.Mma(kind, shape, left, right, address, accumulate, number == 0, cta_group=blocks))
+        operands = shape.kind, shape.encode(), left, right, address, accumulate
+        b.emit(tcgen05.Mma(*operands, first=number == 0, scales=scales, cta_group=blocks))
+
+
+# ---- Copies
+
+
+def _matrix_pieces(source: Window, target: TensorWindow) -> Iterator[tuple[Descriptor, Expr]]:
+    if target.height != 128 or target.shape[1] % tcgen05.OPERAND_COLUMNS or not describable(source, 128, ()):
+        raise CompileError(
+            "`tcgen05.copy` takes rows in steps of 128, each a multiple of 32 contiguous bytes in a swizzled tile"
+        )
+    for slab, column in itertools.product(range(target.slabs), range(0, target.shape[1], tcgen05.OPERAND_COLUMNS)):
+        at = column * 32 // source.dtype.bits
+        yield _descriptor(source, slab * target.height, at), target.address + slab * target.pitch + column
+
+
+def _scale_pieces(source: Window, target: TensorScales) -> Iterator[tuple[Descriptor, Expr]]:
+    assert isinstance(source.memory, SharedMemory)
+    layout, start = source.memory.layout, source.address([0] * len(source.shape))
+    dense = row_major(source.dtype, source.shape).strides
+    gaps = any(layout.strides[axis] != step for axis, step, size in zip(source.axes, dense, source.shape) if size > 1)
+    if gaps or layout.swizzle or start.multiple % 16 or source.rank is not None:
+        raise CompileError(
+            "scales are copied from one aligned run of this block's bytes: give their shared tile a row-major `layout`"
+        )
+    rest = descriptors.encode(0, 0, 8 * 16, swizzle=0) | tcgen05.VERSION  # 8 lines follow the 8 before
+    rows, blocks = range(0, target.shape[0], CHUNK_ROWS), range(0, target.shape[1], CHUNK_BLOCKS)
+    for chunk, (row, block) in enumerate(itertools.product(rows, blocks)):
+        yield Descriptor((start + chunk * CHUNK_BYTES) // 16, rest, k_major=True), target.cell(row, block)
+
+
+def copy(b: Lowering, op: TensorCopy) -> None:
+    source, target = op.source, op.target
+    pieces = _scale_pieces(source, target) if isinstance(target, TensorScales) else _matrix_pieces(source, target)
+    for number, piece in enumerate(pieces):
+        b.emit(tcgen05.Copy(*piece, isinstance(target, TensorScales), number == 0, cta_group=b.kernel.cta_group))

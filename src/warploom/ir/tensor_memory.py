@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from warploom.dtypes import DataType
 from warploom.ir.core import Composite
 from warploom.ir.expr import Expr, Var
 from warploom.ir.memory import Window
@@ -36,6 +37,19 @@ class TensorWindow(Composite):
         return replace(self, address=self.address + start, shape=(self.shape[0], count))
 
 
+@dataclass(frozen=True)
+class TensorScales(Composite):
+    """A byte for each block of K in each row of an operand. Rows come in steps of 128, and blocks in steps of 4."""
+
+    address: Expr
+    dtype: DataType
+    shape: tuple[int, int]
+
+    def cell(self, row: int, block: int) -> Expr:
+        """A column holds 4 blocks of 32 rows, and a product finds its rows in neighbouring columns."""
+        return self.address + (block // 4 * self.shape[0] + row) // 32
+
+
 @dataclass(eq=False)
 class TensorAlloc(TileOp):
     """The group's first warp allocates, the group syncs, and `var` is declared as the address."""
@@ -62,6 +76,14 @@ class TensorStore(TileOp):
 
 
 @dataclass(eq=False)
+class TensorCopy(TileOp):
+    """One thread starts a copy from shared memory."""
+
+    target: TensorWindow | TensorScales
+    source: Window
+
+
+@dataclass(eq=False)
 class TensorGemm(TileOp):
     """One thread starts `total = a @ b`, plus the total if `accumulate`."""
 
@@ -70,3 +92,4 @@ class TensorGemm(TileOp):
     b: Window
     accumulate: Expr
     raw: bool  # the author, and not the compiler, fences what threads wrote to the operands
+    scales: tuple[TensorScales, ...] = ()  # of `a` and `b`

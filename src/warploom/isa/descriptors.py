@@ -55,9 +55,12 @@ class Descriptor(Composite):
         )
         return f"{c.define('descriptor', define)}(shared, {c(self.start)}, {self.rest:#x})"
 
+    def pieces(self, warp: Machine, rows: int, element_bytes: int) -> np.ndarray:
+        return piece_addresses(self.rest + warp.uniform(self.start), rows, element_bytes, self.k_major)
+
     def read(self, warp: Machine, dtype: DataType, rows: int, by: Stamp, rank: int | None = None) -> np.ndarray:
         """The operand as [rows, k], in the type that it is summed in."""
-        pieces = piece_addresses(self.rest + warp.uniform(self.start), rows, dtype.nbytes, self.k_major)
+        pieces = self.pieces(warp, rows, dtype.nbytes)
         lines = warp.load(warp.shared(rank), pieces.ravel(), 16, by=by).reshape(len(pieces), -1)
         matrix = lines.view(dtype.numpy).astype(sum_type(dtype).numpy)
         return matrix if self.k_major else matrix.T

@@ -12,7 +12,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,9 +22,10 @@ from warploom.errors import SimulationError
 from warploom.ir.core import Run
 from warploom.ir.expr import Expr, as_expr, cast
 from warploom.ir.memory import BarrierRef
+from warploom.isa import block_scales
 from warploom.isa.descriptors import Descriptor
-from warploom.isa.machine import Address, Blocked, Instruction, Machine, Out, Writer
-from warploom.isa.mma import ACCUMULATOR_16X8
+from warploom.isa.machine import Address, Blocked, Instruction, Machine, Out, Stamp, Writer
+from warploom.isa.mma import ACCUMULATOR_16X8, sum_type
 from warploom.isa.tma import blocks_of, receivers
 from warploom.layout.register import RegisterLayout, local, spatial
 
@@ -32,6 +33,7 @@ LANES, COLUMNS, MAX_N = 128, 512, 256
 VERSION = 1 << 46  # the one bit in which a matrix descriptor differs from wgmma's
 KINDS = {"f16": (t.float16, t.bfloat16), "f8f6f4": (t.float8_e4m3fn, t.float8_e5m2)}  # types by format number
 KIND_OF = {dtype: kind for kind, dtypes in KINDS.items() for dtype in dtypes}
+FORMAT_OF = {dtype: KINDS[kind].index(dtype) for dtype, kind in KIND_OF.items()} | {block_scales.E2M1_PAIRS: 1}
 OPERAND_COLUMNS = 8  # of one product's `a` in tensor memory: a row's 32 bytes of K, packed low bits first
 # The shapes of a load or store, and how a warp holds the lanes and columns of each.
 FORMS = {"32x32b": spatial(32, 1), "16x256b": ACCUMULATOR_16X8, "16x128b": local(2, 1).spatial(8, 4)}
@@ -56,7 +58,7 @@ def fragment(form: str, repeats: int) -> RegisterLayout:
 
 
 class Shape(NamedTuple):
-    """What the 32-bit instruction descriptor says, of a dense product that is summed in fp32."""
+    """What the 32-bit instruction descriptor says, of a product that is summed in fp32."""
 
     a: DataType
     b: DataType
@@ -64,16 +66,31 @@ class Shape(NamedTuple):
     n: int
     a_k_major: bool
     b_k_major: bool
+    scales: DataType | None = None
+    a_byte: int = 0  # of a cell of scales, at which this product's begin
+    b_byte: int = 0
+
+    @property
+    def kind(self) -> str:
+        return KIND_OF[self.b] if self.scales is None else block_scales.SCALINGS[self.b, self.scales].kind
 
     def encode(self) -> int:
-        a, b = (KINDS[KIND_OF[dtype]].index(dtype) for dtype in (self.a, self.b))
+        types = FORMAT_OF[self.a] << 7 | FORMAT_OF[self.b] << 10
         majors = (not self.a_k_major) << 15 | (not self.b_k_major) << 16
-        return 1 << 4 | a << 7 | b << 10 | majors | self.n >> 3 << 17 | self.m >> 4 << 24
+        common = types | majors | self.n >> 3 << 17 | self.m >> 4 << 24
+        if self.scales is None:
+            return common | 1 << 4
+        return common | self.b_byte << 4 | (self.scales is block_scales.E8M0) << 23 | self.a_byte << 29
 
     @staticmethod
     def decode(kind: str, bits: int) -> Shape:
-        a, b = (KINDS[kind][bits >> shift & 7] for shift in (7, 10))
-        return Shape(a, b, (bits >> 24 & 31) << 4, (bits >> 17 & 63) << 3, not bits >> 15 & 1, not bits >> 16 & 1)
+        dtypes = KINDS.get(kind) or [dtype for (dtype, _), way in block_scales.SCALINGS.items() if way.kind == kind]
+        a, b = ({FORMAT_OF[dtype]: dtype for dtype in dtypes}[bits >> shift & 7] for shift in (7, 10))
+        shape = Shape(a, b, (bits >> 24 & 31) << 4, (bits >> 17 & 63) << 3, not bits >> 15 & 1, not bits >> 16 & 1)
+        if kind in KINDS:
+            return shape
+        scales = block_scales.E8M0 if bits >> 23 & 1 else t.float8_e4m3fn
+        return shape._replace(scales=scales, a_byte=bits >> 29 & 3, b_byte=bits >> 4 & 3)
 
 
 @dataclass(eq=False)
@@ -138,6 +155,30 @@ class Relinquish(Spanning):
 
 
 @dataclass(eq=False)
+class Copy(Spanning):
+    """From shared memory, in each block of a pair: 32 bytes of each of 128 rows, or a chunk of scales."""
+
+    source: Descriptor
+    address: Expr
+    scales: bool
+    first: bool  # of a series, which one fence covers
+    operation = "a tcgen05 copy"
+
+    def text(self, c: Writer) -> str:
+        copy = f"{self.opcode('cp')}.{'32x128b.warpx4' if self.scales else '128x256b'} [$address], $source;"
+        name, fence = "tcgen05_copy" + "_first" * self.first, f"{AFTER_SYNC} " * self.first
+        return c.ptx(name, fence + copy, address=self.address, source=self.source)
+
+    def run(self, warp: Machine) -> None:
+        stamp, pieces = warp.tensor_memory().product_stamp(warp), self.source.pieces(warp, LANES, 1)
+        pieces = pieces[: block_scales.LINES, :1] if self.scales else pieces
+        for rank in blocks_of(warp, self.cta_group):
+            lines = warp.load(warp.shared(rank), pieces.ravel(), 16, by=stamp).reshape(len(pieces), -1)
+            cells = np.tile(lines.view(np.uint32), (LANES // len(lines), 1))
+            warp.tensor_memory(rank).copy(warp, warp.uniform(self.address), cells, self.scales, stamp)
+
+
+@dataclass(eq=False)
 class Mma(Spanning):
     kind: str
     shape: int  # the instruction descriptor
@@ -146,19 +187,23 @@ class Mma(Spanning):
     total: Expr
     accumulate: Expr
     first: bool  # of a series, which one fence covers
+    scales: tuple[Expr, ...] = ()  # the addresses of those of `a` and `b`. Each block of a pair has all of `b`'s
     operation = "a tcgen05 product"
 
     def text(self, c: Writer) -> str:
         a = "$a" if isinstance(self.a, Descriptor) else "[$a]"
+        scales: dict[str, Any] = dict(zip(("a_scales", "b_scales"), self.scales))
+        places = "".join(f"[${name}], " for name in scales)
         return c.ptx(
             "tcgen05_mma" + "_first" * self.first,
             f".reg .pred keep; setp.ne.b32 keep, $accumulate, 0; {f'{AFTER_SYNC} ' * self.first}"
-            f"{self.opcode('mma')}.kind::{self.kind} [$sum], {a}, $b, $shape, keep;",
+            f"{self.opcode('mma')}.kind::{self.kind} [$sum], {a}, $b, $shape, {places}keep;",
             sum=self.total,
             a=self.a,
             b=self.b,
             shape=as_expr(self.shape, t.uint32),
             accumulate=self.accumulate,
+            **scales,
         )
 
     def run(self, warp: Machine) -> None:
@@ -178,13 +223,26 @@ class Mma(Spanning):
             if isinstance(self.a, Descriptor):
                 a = replace(self.a, k_major=shape.a_k_major).read(warp, shape.a, rows, stamp, rank)
             else:
-                a = memory.operand(warp, warp.uniform(self.a), lanes, stamp).view(shape.a.numpy).astype(np.float32)
-            memory.add_product(warp, address, lanes, a @ b.T, accumulate, stamp)
+                cells = memory.operand(warp, warp.uniform(self.a), lanes, OPERAND_COLUMNS, stamp)
+                a = cells.view(shape.a.numpy).astype(sum_type(shape.a).numpy)
+            product = self._scaled_product(warp, rank, shape, a, b, stamp) if self.scales else a @ b.T
+            memory.add_product(warp, address, lanes, product, accumulate, stamp)
+
+    def _scaled_product(self, warp: Machine, rank: int, shape: Shape, a: Any, b: Any, by: Stamp) -> np.ndarray:
+        assert shape.scales is not None
+        blocks, lines = 32 // block_scales.SCALINGS[shape.b, shape.scales].block_bytes, np.arange(block_scales.LINES)
+        operands = []
+        for operand, address, first in zip((a, b), self.scales, (shape.a_byte, shape.b_byte), strict=True):
+            count = -(-len(operand) // len(lines))
+            cells = warp.tensor_memory(rank).operand(warp, warp.uniform(address), lines, count, by)
+            scales = cells.T.reshape(-1, 1).view(np.uint8)[: len(operand), first : first + blocks]
+            operands.append(block_scales.scaled(operand, shape.b, scales, shape.scales))
+        return (operands[0] @ operands[1].T).astype(np.float32)
 
 
 @dataclass(eq=False)
 class Commit(Spanning):
-    """Arrives once, here or in each block of `multicast`, when all the thread's earlier products are complete."""
+    """Arrives once, here or in each block of `multicast`, when the thread's products and copies are complete."""
 
     barrier: BarrierRef
     multicast: Expr | None = None

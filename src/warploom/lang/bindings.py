@@ -21,7 +21,7 @@ from warploom.ir.memory import BarrierRef
 from warploom.lang.context import builder
 from warploom.lang.hardware import Barrier, Barriers, Cluster
 from warploom.lang.products import Accumulator
-from warploom.lang.tensor_memory import TMemoryTensor
+from warploom.lang.tensor_memory import TMemoryScales, TMemoryTensor
 from warploom.lang.values import RegisterTensor, Scalar, coerce, common_shape, common_type, fits
 from warploom.lang.views import SharedTensor
 
@@ -199,7 +199,7 @@ def named(name: str, value: Any) -> Any:
             value.expr.name = value.expr.name or name
         case Accumulator():
             named(name, value.tile)
-        case TMemoryTensor():
+        case TMemoryTensor() | TMemoryScales():
             value.base.name = value.base.name or name
         case SharedTensor() | Barriers():
             value.memory.name = value.memory.name or name

@@ -40,7 +40,7 @@ class Accumulator:
         emit(tiles.Compute, self.tile.expr, self.tile.expr * to_expr(factors, self.dtype))
 
 
-def check_product(a: Shaped, b: Shaped, total: Shaped) -> None:
+def check_operands(a: Shaped, b: Shaped, total: Shaped) -> None:
     shapes = [tuple(operand.shape) for operand in (a, b, total)]
     if {len(shape) for shape in shapes} not in ({2}, {3}):
         raise CompileError(f"a product takes three matrices, or three batches of them, not {a!r}, {b!r} and {total!r}")
@@ -52,6 +52,10 @@ def check_product(a: Shaped, b: Shaped, total: Shaped) -> None:
         )
     if a.dtype is not b.dtype:
         raise CompileError(f"the operands of a product must have one type, not {a.dtype} and {b.dtype}")
+
+
+def check_product(a: Shaped, b: Shaped, total: Shaped) -> None:
+    check_operands(a, b, total)
     if total.dtype is not sum_type(a.dtype):
         raise CompileError(f"products of {a.dtype} are summed in {sum_type(a.dtype)}, not {total.dtype}")
 

@@ -12,15 +12,25 @@ import numpy as np
 
 from warploom.errors import MemoryAccessError
 from warploom.isa.machine import Blocked, Stamp
-from warploom.isa.tcgen05 import COLUMNS, LANES, OPERAND_COLUMNS
+from warploom.isa.tcgen05 import COLUMNS, LANES
 from warploom.sim.order import Actor, Event, missing_order, race
 
 SYNC_BEFORE_FREE = "a `self.sync()` of a group that holds both, before the `tcgen05.dealloc`"
+SCALES = "filled with scales"
+# What one thread's copies and products do in order. PTX promises a copy before a product. That new scales also wait for
+# earlier products is not in its manual, but CUTLASS keeps one set of scales and relies on it.
+PIPELINED = {
+    ("copied into", "read"),
+    ("copied into", "summed into"),
+    (SCALES, "read"),
+    ("read", SCALES),
+    (SCALES, SCALES),
+}
 
 
 @dataclass(eq=False)
 class Stream:
-    """A thread's products, or a warp's stores. As an agent, its time is the number of batches that have finished."""
+    """A thread's products and copies, or a warp's stores. As an agent, its time is the number of finished batches."""
 
     remedy: str
     closed: int = 0
@@ -122,8 +132,12 @@ class TensorMemory:
     def commit(self, warp: Actor) -> Stamp:
         return self._issuer(warp).close()
 
-    def operand(self, warp: Actor, address: int, lanes: np.ndarray, by: Stamp) -> np.ndarray:
-        return self._read(warp, self._access(warp, "read", address, lanes, OPERAND_COLUMNS, by))
+    def operand(self, warp: Actor, address: int, lanes: np.ndarray, count: int, by: Stamp) -> np.ndarray:
+        return self._read(warp, self._access(warp, "read", address, lanes, count, by))
+
+    def copy(self, warp: Actor, address: int, cells: np.ndarray, scales: bool, by: Stamp) -> None:
+        place = self._access(warp, SCALES if scales else "copied into", address, np.arange(LANES), cells.shape[1], by)
+        self.cells[place], self.written[place] = cells, True
 
     def add_product(
         self, warp: Actor, address: int, lanes: np.ndarray, product: np.ndarray, add: bool, by: Stamp
@@ -182,6 +196,7 @@ class TensorMemory:
                 continue
             # A thread's products on one sum queue up, and a warp's loads are over when they return.
             in_order = agent is warp.everyone or (verb == "summed into" and (earlier, other, agent) == key)
+            in_order |= agent is event.agent and (earlier, verb) in PIPELINED
             if not (in_order or before.precedes(warp.clock)) and (common := other.lanes & region.lanes):
                 missing = missing_order(before, warp)
                 if earlier == "read" and isinstance(event.agent, Stream):  # the read may have been meant to come later

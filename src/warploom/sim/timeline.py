@@ -28,7 +28,7 @@ def kind_of(instruction: Instruction) -> str | None:
     match instruction:
         case memory.Load(address=at) | memory.Store(address=at) if at.pointer is None:
             return "shared"
-        case memory.MatrixMove() | memory.StoreAsync() | tcgen05.Transfer():
+        case memory.MatrixMove() | memory.StoreAsync() | tcgen05.Transfer() | tcgen05.Copy():
             return "shared"
         case tma.TmaLoad() | cp_async.CopyAsync() | memory.Load() | buffer.BufferLoad() | launch_control.TryCancel():
             return "load"
