@@ -195,15 +195,15 @@ def test_scales_for_other_engines_are_saved_again(tmp_path):
     assert [saved[key].item() for key in keys] == [0.25] * 3
 
 
-def test_an_old_modelopt_folder_is_refused(tmp_path):
+def test_an_old_modelopt_folder_is_never_taken_for_a_dense_one(tmp_path):
     tiny_llama().save_pretrained(tmp_path)
     weight = load_file(tmp_path / "model.safetensors")[f"{UP}.weight"].to(torch.float8_e4m3fn)
     edit_tensors(tmp_path, lambda tensors: tensors.update({f"{UP}.weight": weight}))
     added(f"{UP}.weight_scale")(tmp_path)
     with pytest.raises(CheckpointError, match=f"no place for '{UP}.weight_scale'"):
         from_pretrained(tmp_path)
-    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
-    with pytest.raises(CheckpointError, match=r"hf_quant_config.json describes ModelOpt's 'FP8'"):
+    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "W4A8_AWQ"}}')
+    with pytest.raises(CheckpointError, match="'quant_algo' is 'W4A8_AWQ'"):
         from_pretrained(tmp_path)
 
 

@@ -89,10 +89,10 @@ def test_a_short_last_group():
 
 
 def test_per_layer_overrides():
-    dynamic = {r"-:.*\.o_proj": {}, r"+:.*\.up_proj": {"group_size": 128}, r".*\.down_proj": {"bits": 8}}
+    dynamic = {r"-:.*\.o_proj": {}, r"+:.*\.up_proj": {"group_size": 128}, r".*\.down_proj": {"bits": 3}}
     tensors, config, expected = edited(GPTQ, {"group_size": 32, "dynamic": dynamic})
     assert_loads(tensors, config, expected, name="mlp.up_proj")
-    for name, message in ("attn.o_proj", "not quantised"), ("mlp.down_proj", "'bits' is 8"):
+    for name, message in ("attn.o_proj", "not quantised"), ("mlp.down_proj", "'bits' is 3"):
         with pytest.raises(CheckpointError, match=f"layer '{name}': .*{message}"):
             load_weight(tensors, config, name=name)
 
@@ -141,7 +141,7 @@ def test_leaving_gate_alone_does_not_mean_gate_proj():
         (ACT_ORDER, {"g_idx": None}, "'g_idx' is missing"),
         (ACT_ORDER, {"group_size": 64}, "'group_size' is 64"),
         ("gptq_v2_asym_g64", {"format": "gptq"}, "contradict"),
-        (CT, {"num_bits": 8}, "'num_bits' is 8"),
+        (CT, {"num_bits": 2}, "'num_bits' is 2"),
         (CT, {"type": "float"}, "'type' is 'float'"),
         (CT, {"format": "marlin-24"}, "'format' is 'marlin-24'"),
         (CT, {"input_activations": {"num_bits": 8}}, "'input_activations'"),
@@ -151,8 +151,8 @@ def test_leaving_gate_alone_does_not_mean_gate_proj():
         (CT, {"symmetric": True}, "'symmetric' is true"),
         (CT, {"weight_shape": lambda shape: shape * 2}, "'weight_packed' has shape"),
         ("ct_w4_sym_g128_actorder_group", {"weight_g_idx": None}, "'weight_g_idx' is missing"),
-        ("ct_fp8_block", {"strategy": "channel"}, "'strategy' is 'channel'"),
-        ("fp8_block", {"weight_block_size": None}, "'weight_block_size' is missing"),
+        ("ct_fp8_block", {"strategy": "group"}, "'strategy' is 'group'"),
+        ("fp8_block", {"weight_block_size": None}, "'weight_scale' is missing"),
         ("fp8_block", {"weight_block_size": [64, 64]}, r"'weight_block_size' is \[64, 64\]"),
         ("fp8_block", {"activation_scheme": "static"}, "'activation_scheme' is 'static'"),
         ("fp8_block", {"weight": lambda values: values.view(torch.float8_e5m2)}, "'weight' is torch.float8_e5m2"),

@@ -116,7 +116,7 @@ def test_to_moves_every_tensor(kind):
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
-        ((randn(4, 64), "int8"), ArgumentError, "not 'int8'"),
+        ((randn(4, 64), "int3"), ArgumentError, "not 'int3'"),
         ((randn(4, 64), "int4", 48), ArgumentError, "group_size .* not 48"),
         ((randn(4, 64), "fp8", 64), ArgumentError, "group_size cannot be 64"),
         ((randn(64), "int4"), ArgumentError, r"shape is \[64\]"),

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from warploom.gemm.problem import Tiling
 from warploom.lang.builtins import Class
 from warploom.lang.values import Int, RegisterTensor
@@ -9,6 +11,12 @@ from warploom.lang.views import GlobalTensor
 from warploom.layout import row_major
 from warploom.pipeline import DeferredOutbox, Epilogue, Job, Outbox
 from warploom.pipeline.outbox import above
+
+Scaling = Callable[[RegisterTensor, Job, Int, Int], RegisterTensor]
+
+
+def _as_they_are(sums: RegisterTensor, *_: object) -> RegisterTensor:
+    return sums
 
 
 class Outlet(Class):
@@ -42,13 +50,15 @@ class Outlet(Class):
             rows, columns = t.oriented(t.x // groups, t.y)
             self.outbox = self.deferred = DeferredOutbox(out, self.staging, (rows, columns // self.fold), cut)
 
-    def put(self, sums: RegisterTensor, job: Job, down: Int, across: Int) -> None:
-        """The sums start that far into the job's tile."""
+    def put(self, sums: RegisterTensor, job: Job, down: Int, across: Int, scaled: Scaling = _as_they_are) -> None:
+        """The sums start that far into the job's tile. They are `scaled` a piece at a time, which spares registers."""
         index, top, end = (0, job.row, None) if job.group is None else job.group[:3]
         row, column, out = top + down, job.column + across // self.fold, above(self.out, end)
         if self.way == "deferred":
             self.deferred.send_rest()
-            self.deferred.put(self.epilogue(sums, column, row, index), row, column, *job.batch, end=end)
+            self.deferred.put(
+                self.epilogue(scaled(sums, job, down, across), column, row, index), row, column, *job.batch, end=end
+            )
             return
         (rows, columns), (height, width), (m, n) = sums.shape, self.piece, out.shape[-2:]
         for i in self.static_range(0, rows, height):
@@ -56,7 +66,9 @@ class Outlet(Class):
                 left = column + j // self.fold
                 # A branch round each direct piece stops ptxas from starting on all of them at once, and spilling.
                 if self.way != "direct" or ((rows <= height or row + i < m) and (columns <= width or left < n)):
-                    piece = sums[i : min(i + height, rows), j : min(j + width, columns)]
+                    piece = scaled(
+                        sums[i : min(i + height, rows), j : min(j + width, columns)], job, down + i, across + j
+                    )
                     self._store(self.epilogue(piece, left, row + i, index), job.at(out, row + i, left), end)
 
     def _store(self, piece: RegisterTensor, offsets: list[Int], end: Int | None) -> None:

@@ -51,7 +51,7 @@ _kernel: Callable[..., MainLoop] = cache(lambda plan, *parts: plan.loop(plan, *p
 
 
 def product(plan: Plan, p: Problem) -> Step:
-    a, b = (Operand._make(views) for views in ((p.a, p.a_scales), (p.b, p.b_scales)))
+    a, b = (Operand._make(views) for views in ((p.a, p.a_scales, p.a_factors), (p.b, p.b_scales, p.b_factors)))
     return Step(_kernel(plan, p.format, p.functions), a, b, p.out, p.bias, p.residual, p.routing)
 
 

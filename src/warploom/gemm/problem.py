@@ -17,6 +17,7 @@ SLAB = 64  # rows of X in one wgmma
 class Operand(NamedTuple):
     values: GlobalTensor
     scales: GlobalTensor | None = None
+    factors: GlobalTensor | None = None  # one for each row, which multiplies its finished sums
 
 
 class Functions(NamedTuple):
@@ -45,6 +46,8 @@ class Problem(NamedTuple):
     residual: View | None = None
     then: Activation | None = None
     routing: Any = None
+    a_factors: View | None = None
+    b_factors: View | None = None
 
     @property
     def functions(self) -> Functions:
@@ -53,7 +56,7 @@ class Problem(NamedTuple):
     @property
     def has_long_epilogue(self) -> bool:
         """One that needs registers of its own."""
-        return bool(self.activation or self.then or self.residual)
+        return bool(self.activation or self.then or self.residual or self.a_factors)
 
     @property
     def sizes(self) -> tuple[int, Any, int, int]:

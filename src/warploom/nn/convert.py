@@ -16,7 +16,7 @@ from warploom.nn.surgery import Model, is_plain_linear, is_tied, matrix_of, repl
 from warploom.quant import Weight, quantize
 from warploom.quant.config import names_module
 from warploom.quant.int4 import STEPS, WHOLE_ROW
-from warploom.quant.quantizers import check_recipe
+from warploom.quant.quantizers import GROUPED, check_recipe
 from warploom.quant.writers import describe
 
 _HALVES = {torch.float16, torch.bfloat16}
@@ -41,9 +41,9 @@ def quantize_model(
     include_head: bool = False,
     progress: bool = True,
 ) -> Model:
-    """Quantise the linear layers to "int4" or "fp8", in place. On an error the model is unchanged.
+    """Quantise the linear layers to a `kind` of `wl.quantize`, in place. On an error the model is unchanged.
 
-    int4 groups shrink to 64 or 32 if `group_size` does not divide every layer's K.
+    Groups of integers shrink to 64 or 32 if `group_size` does not divide every layer's K.
     `skip` names modules to leave alone: "down_proj", "layers.0", "layers.*.mlp" or "re:" and a regular expression.
     The output head of a transformers model is left alone too, unless `include_head` is set. Such a model's
     `save_pretrained` then writes a standard checkpoint.
@@ -61,7 +61,7 @@ def quantize_model(
     _warn_of_other_matrices(model, skip, {head, *layers.values()})
 
     widths = {matrix_of(layer).shape[1] for layer in layers.values()}
-    sizes = _group_sizes(widths, group_size) if kind == "int4" else dict.fromkeys(widths, group_size)
+    sizes = _group_sizes(widths, group_size) if kind in GROUPED else dict.fromkeys(widths, group_size)
     weights: dict[tuple[Tensor, bool], Weight] = {}  # layers that shared a weight go on sharing it
     quantized: dict[Any, Linear] = {}  # by layer, as one may go by several names
     for name, layer in with_progress(layers.items(), f"Quantising to {kind}", progress):

@@ -37,8 +37,8 @@ class Folder:
         )
         settings = settings and _with_method(settings)
         if not settings and (path := self.find("hf_quant_config.json")):
-            if algorithm := _read(path).get("quantization", {}).get("quant_algo"):
-                raise CheckpointError(f"{path.name} describes ModelOpt's {algorithm!r}, which is not supported")
+            if (described := _read(path).get("quantization", {})).get("quant_algo"):
+                return {**described, "quant_method": "modelopt"}
         if settings and settings["quant_method"] != "gptq":
             return settings
         if (path := next(filter(None, map(self.find, _SETTINGS)), None)) is None:

@@ -11,13 +11,11 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from warploom.nn.linear import Linear
 from warploom.nn.surgery import Model
-from warploom.quant import Fp8Weight, Int4Weight, Weight
-from warploom.quant.fp8 import BLOCK
-from warploom.quant.packing import TILE_N
+from warploom.quant import Fp8Weight, Weight
 
 _SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("query", "key", "value"), ("gate_proj", "up_proj"), ("w1", "w3"))
 _CROSS_ATTENTION = ("cross", "encoder_attn")  # whose queries and keys come from different inputs
@@ -26,7 +24,8 @@ _CROSS_ATTENTION = ("cross", "encoder_attn")  # whose queries and keys come from
 def join_layers(model: Model) -> Model:
     """Run Q, K and V as one product, and gate and up as another, in place. Do it once the model is on its device.
 
-    Layers stay apart if joining would change a value: those of different kinds, group sizes or act-orders.
+    Layers stay apart if joining would change a value: those of different kinds, group sizes, act-orders or static
+    scales of activations.
     """
     for name, module in model.named_modules():
         for names in () if any(word in name for word in _CROSS_ATTENTION) else _SIBLINGS:
@@ -45,13 +44,13 @@ class Joined:
         self.waiting: tuple[Tensor, int, dict[int, Tensor]] | None = None  # an input, its version, the parts not taken
 
         first = layers[0].weight
-        if isinstance(first, Int4Weight):
-            shape = (sum(self.sizes), first.shape[1])
-            weight: Weight = replace(first, words=self._join("words", 1), scales=self._join("scales", 1), shape=shape)
-        elif isinstance(first, Fp8Weight):
-            weight = replace(first, values=self._join("values", 0), scales=self._join("scales", 0))
+        if isinstance(first, Tensor):
+            weight: Weight = self._join("weight", 0)
         else:
-            weight = self._join("weight", 0)
+            axes = {name: first.row_axes[name] for name in first.tensors()}
+            parts: dict[str, Any] = {name: self._join(name, axis) for name, axis in axes.items() if axis is not None}
+            shape = {} if isinstance(first, Fp8Weight) else {"shape": (sum(self.sizes), first.shape[1])}
+            weight = replace(first, **parts, **shape)
         self.whole = Linear(weight, None if layers[0].bias is None else self._join("bias", 0))
         for index, layer in enumerate(layers):
             layer.joined, layer.part = self, index
@@ -95,17 +94,16 @@ class Joined:
 def _can_join(layers: Sequence[Linear]) -> bool:
     def kind(layer: Linear) -> tuple[object, ...]:
         weight, bias = layer.weight, None if layer.bias is None else layer.bias.dtype
-        packing = (weight.step, weight.group_size, weight.scales.dtype) if isinstance(weight, Int4Weight) else None
-        order = getattr(weight, "columns", None)
-        order = None if order is None else order.tolist()
-        return type(weight), layer.in_features, weight.dtype, weight.device, bias, packing, order
+        packing: list[object] = []
+        if not isinstance(weight, Tensor):  # what does not run along N, such as an order of columns, must be the same
+            packing = [weight.kind, *(getattr(weight, name) for name in weight.settings)]
+            for name, part in weight.tensors().items():
+                packing += [name, part.dtype, part.tolist() if weight.row_axes[name] is None else None]
+        return isinstance(weight, Tensor), layer.in_features, weight.dtype, weight.device, bias, packing
 
     first = layers[0].weight
-    rows = (
-        TILE_N if isinstance(first, Int4Weight) else BLOCK if isinstance(first, Fp8Weight) else 8
-    )  # 16 bytes of output
-    tensors = [id(tensor) for layer in layers for tensor in nn.Module.parameters(layer)]
-    tensors += [id(layer.scales) for layer in layers if layer.scheme is not None]
+    rows = 8 if isinstance(first, Tensor) else first.row_unit  # at least 16 bytes of output
+    tensors = [id(tensor) for layer in layers for tensor in (*layer.parameters(), *layer.buffers())]
     return (
         first.device.type != "meta"
         and len(set(tensors)) == len(tensors)

@@ -1,4 +1,4 @@
-"""A linear layer for inference over a dense, int4 or FP8 weight."""
+"""A linear layer for inference over a dense or quantised weight."""
 
 from __future__ import annotations
 
@@ -11,14 +11,16 @@ from torch import Tensor, nn
 
 from warploom import ops
 from warploom.errors import ArgumentError, ArgumentTypeError, CheckpointError
-from warploom.quant import Fp8Weight, Int4Weight, Weight
-from warploom.quant.config import TENSOR_NAMES, Scheme
+from warploom.quant import Fp8Weight, Weight
+from warploom.quant.base import QuantizedWeight
+from warploom.quant.config import Scheme
+from warploom.quant.kinds import KINDS
 from warploom.quant.readers import read
 from warploom.quant.writers import default_scheme, write
 
 
 class Linear(nn.Linear):
-    """`x @ weight.T + bias`, where `weight` is a tensor [N, K], an `Int4Weight` or an `Fp8Weight`.
+    """`x @ weight.T + bias`, where `weight` is a tensor [N, K] or a quantised weight.
 
     A quantised weight follows `.to()` between devices but never changes dtype. In `state_dict` it takes the
     checkpoint format `scheme`: by default compressed-tensors. Adapter libraries take it for the `torch.nn.Linear`
@@ -29,16 +31,10 @@ class Linear(nn.Linear):
     joined: Any = None  # the product that it shares with its siblings after `join_layers`, and which `part` is its own
     part = 0
 
-    # The fields of a quantised weight. Its tensors are buffers, which torch.compile knows to stay at one address.
-    words: Tensor
-    values: Tensor
-    scales: Tensor
-    columns: Tensor | None
-
     def __init__(self, weight: Weight, bias: Tensor | None = None, *, scheme: Scheme | None = None) -> None:
         nn.Module.__init__(self)
         if not isinstance(weight, Weight):
-            raise ArgumentTypeError(f"weight must be a tensor, Int4Weight or Fp8Weight, not {type(weight).__name__}")
+            raise ArgumentTypeError(f"weight must be a tensor or a quantised weight, not {type(weight).__name__}")
         if len(weight.shape) != 2:
             raise ArgumentError(f"weight must be a matrix [N, K], but its shape is {list(weight.shape)}")
         self.out_features, self.in_features = weight.shape
@@ -50,6 +46,8 @@ class Linear(nn.Linear):
             self._parameters["weight"] = _frozen(weight)
         else:
             self.scheme, self.reads_as = scheme or default_scheme(weight), weight.reads_as
+            if self.scheme.kind != weight.kind:
+                raise ArgumentError(f"{weight} is not of the scheme's kind, {self.scheme.kind!r}")
             self._hold(weight)
         self.register_parameter("bias", None if bias is None else _frozen(bias))
 
@@ -57,11 +55,12 @@ class Linear(nn.Linear):
     def weight(self) -> Weight:  # type: ignore[override]
         if self.scheme is None:
             return self._parameters["weight"]  # type: ignore[return-value]
-        held: Any = self._buffers  # three times as quick as attributes
-        if self.scheme.is_fp8:
-            return Fp8Weight(held["values"], held["scales"], reads_as=self.reads_as)
-        sizes = (self.out_features, self.in_features), self.step, self.group_size
-        return Int4Weight(held["words"], held["scales"], held["columns"], *sizes, reads_as=self.reads_as)
+        kind = KINDS[self.scheme.kind]
+        fields = {name: self._buffers[name] for name in kind.row_axes}  # three times as quick as attributes
+        fields |= {name: getattr(self, name) for name in kind.settings}
+        if kind is not Fp8Weight:
+            fields["shape"] = self.out_features, self.in_features
+        return kind(**fields, reads_as=self.reads_as)
 
     def forward(self, x: Tensor) -> Tensor:
         if (joined := self.joined) is not None and (torch.compiler.is_compiling() or joined.holds(self.part)):
@@ -69,15 +68,14 @@ class Linear(nn.Linear):
         return ops.linear(x, self.weight, self._parameters["bias"])
 
     def extra_repr(self) -> str:
-        kind = (
-            "dense" if self.scheme is None else "fp8" if self.scheme.is_fp8 else f"int4 in groups of {self.group_size}"
-        )
+        kind = "dense" if self.scheme is None else self.scheme.kind
+        kind += f" in groups of {self.group_size}" if hasattr(self, "group_size") else ""
         return f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}, {kind}"
 
-    def _hold(self, weight: Int4Weight | Fp8Weight) -> None:
-        if isinstance(weight, Int4Weight):
-            self.step, self.group_size = weight.step, weight.group_size
-        for name in ("values", "scales") if isinstance(weight, Fp8Weight) else ("words", "scales", "columns"):
+    def _hold(self, weight: QuantizedWeight) -> None:
+        """Its tensors become buffers, which torch.compile knows to stay at one address."""
+        vars(self).update({name: getattr(weight, name) for name in weight.settings})
+        for name in weight.row_axes:
             new, old = getattr(weight, name), self._buffers.get(name)
             if old is not None and new is not None and not old.is_meta and _alike(old, new):
                 old.copy_(new)  # a captured CUDA graph goes on reading this memory
@@ -96,7 +94,7 @@ class Linear(nn.Linear):
             )
 
         if self.scheme is not None:
-            self.reads_as = fn(self.scales.new_empty(0, dtype=self.weight.dtype)).dtype
+            self.reads_as = fn(torch.empty(0, dtype=self.weight.dtype, device=self.weight.device)).dtype
         super()._apply(keeping_packed_dtypes, recurse)
         if self.joined is not None:
             self.joined.holds(self.part)
@@ -111,13 +109,13 @@ class Linear(nn.Linear):
         self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], strict: bool, missing: list[str], *rest: Any
     ) -> None:
         if self.scheme is not None:
-            names = TENSOR_NAMES[self.scheme.layout]
+            names = self.scheme.tensor_names
             tensors = {name: state.pop(prefix + name) for name in names if prefix + name in state}
             if tensors:
                 weight = read_layer(
                     prefix.removesuffix("."), tensors, self.scheme, (self.out_features, self.in_features)
                 )
-                self._hold(weight if metadata.get("assign_to_params_buffers") else weight.to(self.scales.device))
+                self._hold(weight if metadata.get("assign_to_params_buffers") else weight.to(self.weight.device))
             else:
                 missing.append(prefix + names[0])
         super()._load_from_state_dict(state, prefix, metadata, strict, missing, *rest)
@@ -139,7 +137,7 @@ class VisitingLinear(Linear):
 
 def read_layer(
     name: str, tensors: dict[str, Tensor], scheme: Scheme, shape: tuple[int, int], dtype: torch.dtype | None = None
-) -> Int4Weight | Fp8Weight:
+) -> QuantizedWeight:
     """Read a weight that has to be of `shape`, for activations of `dtype`."""
     try:
         weight = read(tensors, scheme)

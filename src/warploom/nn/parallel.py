@@ -15,6 +15,7 @@ from warploom.errors import ArgumentError
 from warploom.nn.linear import Linear
 from warploom.nn.surgery import Model, is_plain_linear, is_tied, replace_modules
 from warploom.quant import Weight
+from warploom.quant.fp4 import Fp4Weight
 from warploom.quant.fp8 import BLOCK, Fp8Weight
 
 if TYPE_CHECKING:
@@ -129,8 +130,11 @@ def _share(count: int, mesh: DeviceMesh, what: str) -> slice:
 def _weight_share(layer: Linear | nn.Linear, count: int, mesh: DeviceMesh, what: str) -> slice:
     share = _share(count, mesh, what)
     # Process 0 could make its own cut, but it must not go on to wait for processes that could not.
-    if isinstance(layer.weight, Fp8Weight) and mesh.size() > 1 and (size := count // mesh.size()) % BLOCK:
+    size, weight = count // mesh.size(), layer.weight
+    if isinstance(weight, Fp8Weight) and mesh.size() > 1 and size % BLOCK:
         raise ArgumentError(f"shares of {size} {what} would cut through FP8 blocks of {BLOCK} by {BLOCK}")
+    if isinstance(weight, Fp4Weight) and mesh.size() > 1 and what == "input features" and size % weight.block:
+        raise ArgumentError(f"shares of {size} {what} would cut through FP4 blocks of {weight.block}")
     return share
 
 

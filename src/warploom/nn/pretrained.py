@@ -21,7 +21,7 @@ _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "r
 def from_pretrained(
     name_or_folder: str | os.PathLike[str], *, ignore_tensors: str | Iterable[str] = (), **options: Any
 ) -> Any:
-    """Load an AWQ, GPTQ, AutoRound, compressed-tensors, FP8 or 16-bit transformers model, frozen for inference.
+    """Load a quantised or 16-bit transformers model, frozen for inference.
 
     `options` go to transformers' own `from_pretrained`. Quantised layers never exist in 16 bits. A tensor that the
     model has no place for is an error, unless `ignore_tensors` names it, as `skip` names a layer in `quantize_model`.

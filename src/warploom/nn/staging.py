@@ -20,7 +20,7 @@ from warploom.nn.linear import Linear, VisitingLinear, read_layer
 from warploom.nn.naming import mark_quantized, renamer
 from warploom.nn.stored import Stored, naming, survey
 from warploom.nn.surgery import is_plain_linear, matrix_of, with_progress
-from warploom.quant.config import TENSOR_NAMES, Config, layer_scheme
+from warploom.quant.config import Config, layer_scheme
 
 _METHOD = "warploom"  # transformers lets nobody take over "gptq" and the like
 
@@ -67,7 +67,7 @@ class _StandIn(nn.Module):
         else:
             weight = _on_disk(weight, offload_folder) if offloaded and offload_folder is not None else weight
             layer = VisitingLinear(weight, bias, scheme=self.scheme, device=hook.execution_device)
-        for leaf in tensors.keys() - {"bias", *TENSOR_NAMES[self.scheme.layout]}:
+        for leaf in tensors.keys() - {"bias", *self.scheme.tensor_names}:
             if leaf in CALIBRATION:
                 layer.register_buffer(leaf, tensors[leaf])
             elif leaf != "weight_zero_point" or tensors[leaf].float().any():

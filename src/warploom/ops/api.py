@@ -13,10 +13,14 @@ from warploom.gemm.plans import rounded, row_counts
 from warploom.ops.experts import GROUPED_LINEAR, MOE
 from warploom.ops.fused import FUSED_LINEAR, PARTS, RESIDUAL_LINEAR, name_of
 from warploom.ops.operators import Operator
-from warploom.ops.products import FP8_LINEAR, FP8_WEIGHT_LINEAR, INT4_LINEAR, LINEAR, MATMUL
+from warploom.ops.packed import INT4_LINEAR, PACKED_LINEAR
+from warploom.ops.products import FP8_LINEAR, FP8_WEIGHT_LINEAR, LINEAR, MATMUL
 from warploom.ops.routes import Prepared
+from warploom.ops.rowwise import ROWWISE_LINEAR
 from warploom.pipeline.epilogue import Activation
 from warploom.quant import Fp8Weight, Int4Weight, StackedWeight, Weight
+from warploom.quant.base import QuantizedWeight
+from warploom.quant.rows import RowwiseWeight
 from warploom.runtime.modes import TUNING, WARMING, precompile, setting
 
 Tensor = torch.Tensor
@@ -41,7 +45,7 @@ def linear(
     out_dtype: torch.dtype | None = None,
 ) -> Tensor:
     """`epilogue(activation(x @ weight.T + bias) + residual)`, rounded once. `epilogue` is a function of an fp32 tile,
-    in the kernel language. With an `Fp8Weight`, `x` is first quantised per 1x128."""
+    in the kernel language. Some kinds of quantised weight have `x` quantised first."""
     if torch._C._is_any_autocast_enabled():
         x, weight = _autocast(x), _autocast(weight)
     if residual is None and epilogue is None:
@@ -140,12 +144,17 @@ def as_product(
     out_dtype: torch.dtype | None = None,
 ) -> tuple[Operator, tuple[Any, ...], tuple[Any, ...]]:
     """The product that takes this kind of weight, with its tensors and its options."""
+    if not isinstance(weight, QuantizedWeight):
+        return LINEAR, (x, weight, bias, out), (activation, out_dtype)
     if isinstance(weight, Int4Weight):
-        tensors = x, weight.words, weight.scales, weight.columns, bias, out
+        tensors: tuple[Any, ...] = x, weight.words, weight.scales, weight.columns, bias, out
         return INT4_LINEAR, tensors, (*weight.shape, activation, out_dtype)
     if isinstance(weight, Fp8Weight):
         return FP8_WEIGHT_LINEAR, (x, weight.values, weight.scales, bias, out), (activation, out_dtype)
-    return LINEAR, (x, weight, bias, out), (activation, out_dtype)
+    if isinstance(weight, RowwiseWeight):
+        return ROWWISE_LINEAR, (x, weight.values, weight.scales, weight.input_scale, bias, out), (activation, out_dtype)
+    tensors = x, weight.words, weight.scales, weight.factors, weight.columns, bias, out
+    return PACKED_LINEAR, tensors, (*weight.shape, weight.encoding, activation, out_dtype)
 
 
 def prepare_linear(*arguments: Any, **keywords: Any) -> Prepared:
@@ -169,7 +178,12 @@ def fp8_linear(
     out: Tensor | None = None,
     out_dtype: torch.dtype = torch.bfloat16,
 ) -> Tensor:
-    """`x @ w.T` for e4m3 operands with fp32 scales, per 1x128 of `x` and per 128x128 of `w`. `out` keeps its dtype."""
+    """`x @ w.T` for e4m3 operands with fp32 scales. `out` keeps its dtype.
+
+    Scales are per 1x128 of `x` and per 128x128 of `w`, or else each is per row, as [M, 1] or [N, 1], or one element.
+    """
+    if isinstance(x_scale, Tensor) and x_scale.numel() == 1 and isinstance(x, Tensor):
+        x_scale = x_scale.reshape(1).expand(*x.shape[:-1], 1)
     return FP8_LINEAR.call((x, x_scale, w, w_scale, out), (out_dtype if out is None else None,))
 
 

@@ -100,7 +100,7 @@ class Projection:
         before, problem = self.product.recipe(x, *self._plain(), out, *self.options, activation)
         if self.stacked:
             steps = {part.source: part.strides[0] * part.dtype.itemsize for part in self.parts if part}
-            for name in "b", "b_scales", "bias":
+            for name in "b", "b_scales", "b_factors", "bias":
                 if view := getattr(problem, name):
                     step = steps.get(view.source, 0) // view.dtype.itemsize
                     fields[name] = view._replace(

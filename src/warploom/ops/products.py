@@ -12,23 +12,18 @@ from torch import Tensor
 
 from warploom.errors import ArgumentError
 from warploom.gemm.formats.base import Format
-from warploom.gemm.formats.fp8 import BlockFp8, QuantizeActivations
-from warploom.gemm.formats.int4 import Int4
-from warploom.gemm.formats.packed import STRIP, ArrangeActivations
-from warploom.gemm.problem import Problem, suits_tma
+from warploom.gemm.formats.fp8 import BlockFp8, Fp8Pairs, QuantizeActivations
+from warploom.gemm.problem import Problem
 from warploom.lang.values import cdiv
 from warploom.ops import checks
 from warploom.ops.operators import Operator
 from warploom.ops.routes import Recipe, merged_axes
 from warploom.pipeline.epilogue import ACTIVATIONS
 from warploom.quant.fp8 import BLOCK
-from warploom.quant.int4 import STEPS
-from warploom.quant.packing import TILE_K, TILE_N, TILE_WORDS
-from warploom.runtime.arguments import FROM_TORCH
 from warploom.runtime.program import Step, View
 
 E4M3 = torch.float8_e4m3fn
-_quantize, _arrange = QuantizeActivations(), ArrangeActivations()
+_quantize = QuantizeActivations()
 
 
 def dense(a: View, b: View, out: View, bias: View | None = None, activation: Any = None) -> Recipe:
@@ -103,49 +98,6 @@ class Linear(Operator):
         return dense(x, weight, out, bias, activation)
 
 
-class Int4Linear(Operator):
-    schema = (
-        "int4_linear(Tensor x, Tensor words, Tensor scales, Tensor? columns, Tensor? bias, int n, int k, "
-        "str? activation, ScalarType? out_dtype)"
-    )
-
-    def shape(self, x: Tensor, *rest: Any) -> tuple[int, ...]:
-        return (*x.shape[:-1], rest[4])
-
-    def check(self, x: Tensor, words: Tensor, scales: Tensor, columns: Tensor | None, *rest: Any) -> None:
-        bias, n, k, activation = rest
-        checks.check_dtype("x", x.dtype, checks.HALVES)
-        checks.check_layer(x, (n, k), bias, activation)
-        groups, tiles = cdiv(k if columns is None else columns.numel(), TILE_K), cdiv(n, TILE_N)
-        counts = [groups * TILE_K // step for step in STEPS]
-        steps = next((count for count in counts if scales.shape[:1] == (count,)), groups)
-        for name, tensor, dtypes, shape in (
-            ("words", words, [torch.int32], (groups, tiles, TILE_WORDS)),
-            ("scales", scales, checks.OUTPUTS, (steps, tiles * TILE_N, 2)),
-        ):
-            checks.check_dtype(name, tensor.dtype, dtypes)
-            checks.check_shape(name, tensor, shape)
-            starts = math.gcd(tensor.data_ptr(), tensor.stride(0) * tensor.itemsize)
-            if tensor.numel() and (starts % 16 or not tensor[0].is_contiguous()):
-                raise ArgumentError(f"`{name}` must be contiguous and start on 16 bytes, unless it is only cut along N")
-        if columns is not None:
-            checks.check_packed("columns", columns, [torch.int32], (groups * TILE_K,))
-
-    def recipe(self, x: View, words: View, scales: View, columns: View | None, *rest: Any) -> Recipe:
-        (bias, out, _, k, activation), groups, before = rest, words.shape[0], []
-        if k == 0:
-            return sum_of_nothing(out, bias, activation)
-        if columns is not None or k % STRIP or not suits_tma(x):
-            given, x = x, View.temporary(x.dtype, x.shape[0], groups * TILE_K)
-            before = [Step(_arrange, given, columns, x)]
-        steps, unit = scales.shape[0] // groups, scales.dtype.itemsize // 2
-        format = Int4(steps=steps, scale_words=unit, scale_dtype=FROM_TORCH[scales.dtype])
-        row, pitch = scales.shape[1] * unit, scales.strides[0] // 2 * unit
-        scales = View(scales.source, torch.uint32, (groups, steps, row), (steps * pitch, pitch, 1))
-        words = words._replace(dtype=torch.uint32)
-        return before, Problem(format, x, words, out, bias, ACTIVATIONS.get(activation), b_scales=scales)
-
-
 class Fp8Linear(Operator):
     schema, row_operands = "fp8_linear(Tensor x, Tensor x_scale, Tensor w, Tensor w_scale, ScalarType? out_dtype)", 2
 
@@ -153,12 +105,23 @@ class Fp8Linear(Operator):
         checks.check_dtype("x", x.dtype, [E4M3])
         checks.check_layer(x, w.shape, None, None)
         checks.check_dtype("x_scale", x_scale.dtype, [torch.float32])
-        checks.check_shape("x_scale", x_scale, (*x.shape[:-1], cdiv(x.shape[-1], BLOCK)))
-        _check_fp8(w, w_scale, "w", "w_scale")
+        if _by_rows(x_scale.shape, w.shape, w_scale.shape):
+            checks.check_shape("x_scale", x_scale, (*x.shape[:-1], 1))
+            checks.check_dtype("w", w.dtype, [E4M3])
+            checks.check_dtype("w_scale", w_scale.dtype, [torch.float32])
+        else:
+            checks.check_shape("x_scale", x_scale, (*x.shape[:-1], cdiv(x.shape[-1], BLOCK)))
+            _check_fp8(w, w_scale, "w", "w_scale")
 
     def recipe(self, x: View, x_scale: View, w: View, w_scale: View, out: View) -> Recipe:
         if x.shape[1] == 0:
             return sum_of_nothing(out, None, None)
+        if _by_rows(x_scale.shape, w.shape, w_scale.shape):
+            of_x = x_scale._replace(shape=x.shape[:1], strides=x_scale.strides[:1])
+            of_w = w_scale._replace(
+                shape=w.shape[:1], strides=w_scale.strides[:1] if math.prod(w_scale.shape) > 1 else (0,)
+            )
+            return [], Problem(Fp8Pairs(), x, w, out, a_factors=of_x, b_factors=of_w)
         return [], Problem(BlockFp8(), x, w, out, a_scales=x_scale, b_scales=w_scale)
 
 
@@ -185,11 +148,16 @@ class Fp8WeightLinear(Operator):
         return [Step(_quantize, x, codes, scales)], problem
 
 
+def _by_rows(x_scale: Sequence[int], w: Sequence[int], w_scale: Sequence[int]) -> bool:
+    """Whether scales of these shapes are for whole rows. Where they could be for blocks too, the two agree."""
+    return tuple(x_scale[-1:]) == (1,) and (tuple(w_scale) == (w[0], 1) or math.prod(w_scale) == 1)
+
+
 def _check_fp8(values: Tensor, scales: Tensor, name: str, scales_name: str) -> None:
     checks.check_dtype(name, values.dtype, [E4M3])
     checks.check_dtype(scales_name, scales.dtype, [torch.float32])
     checks.check_shape(scales_name, scales, [cdiv(size, BLOCK) for size in values.shape])
 
 
-MATMUL, LINEAR, INT4_LINEAR = Matmul(), Linear(), Int4Linear()
+MATMUL, LINEAR = Matmul(), Linear()
 FP8_LINEAR, FP8_WEIGHT_LINEAR = Fp8Linear(), Fp8WeightLinear()

@@ -63,13 +63,13 @@ class Job(NamedTuple):
         """Offsets into this job's matrix of a view. A view without batches serves every job."""
         return [*self.batch[: len(view.shape) - 2], row, column]
 
-    def rows(self, count: int) -> RegisterTensor | None:
-        """What loads of the first operand take as `rows`: None, unless they gather."""
+    def rows(self, count: int, down: Int = 0) -> RegisterTensor | None:
+        """What loads of the first operand take as `rows`, from `down` into the tile: None, unless they gather."""
         if self.group is None or self.group.sources is None:
             return None
         _, first, end, sources = self.group
         return _tiles.load_global(
-            _tiles.global_view(sources.pointer, shape=[end]), offsets=[first], shape=[count], fill=-1
+            _tiles.global_view(sources.pointer, shape=[end]), offsets=[first + down], shape=[count], fill=-1
         )
 
 

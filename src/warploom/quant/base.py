@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
-from typing import Any
+from dataclasses import replace
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -31,6 +32,26 @@ class QuantizedWeight:
     reads_as: torch.dtype | None = None
     ndim = 2
 
+    kind: ClassVar[str]  # as `quantize` names it
+    row_axes: ClassVar[dict[str, int | None]]  # its fields that are tensors, and the axis of each that runs along N
+    settings: ClassVar[tuple[str, ...]] = ()  # its other fields, but for `shape` and `reads_as`
+    row_unit: ClassVar[int]  # weights can be joined at multiples of this N
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {name: part for name in self.row_axes if (part := getattr(self, name)) is not None}
+
+    @property
+    def device(self) -> torch.device:
+        return getattr(self, next(iter(self.row_axes))).device
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.tensors().values())
+
+    def to(self, device: torch.device | str | int) -> Self:
+        moved = {name: part.to(device=device) for name, part in self.tensors().items()}
+        return replace(self, **moved)  # type: ignore[type-var]
+
     @property
     def dtype(self) -> torch.dtype:
         """The type that it is read in. A layer's weight has that of the layer's activations."""
@@ -38,6 +59,13 @@ class QuantizedWeight:
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         raise NotImplementedError
+
+    def section(self, rows: slice, columns: slice) -> Self:
+        """The same values as `self.dequantize()[rows, columns]`."""
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(shape={self.shape}, kind={self.kind!r}, device='{self.device}')"
 
     def __post_init__(self) -> None:
         """Checks the tensors against each other."""
@@ -81,3 +109,10 @@ def check_part(name: str, part: Tensor, dtypes: Collection[torch.dtype], shape: 
         raise ArgumentError(f"the weight's `{name}` must have shape {list(shape)}, not {list(part.shape)}")
     if part.device != first.device:
         raise ArgumentError(f"the weight's `{name}` is on {part.device}, but its values are on {first.device}")
+
+
+def only_value(weight: QuantizedWeight, scales: Tensor) -> Tensor:
+    """The rows' one scale, as [1], for a format that holds no more."""
+    if not scales.is_meta and (scales != scales[0]).any():
+        raise ArgumentError(f"the rows of {weight} have different scales, so it cannot be saved with one for all")
+    return scales[:1].clone()

@@ -20,7 +20,13 @@ TENSOR_NAMES = {
     "pack-quantized": ("weight_packed", "weight_scale", "weight_shape", "weight_zero_point", "weight_g_idx"),
     "float-quantized": ("weight", "weight_scale"),
     "fp8": ("weight", "weight_scale_inv", "scale"),
+    "scalar-fp8": ("weight", "weight_scale"),
+    "int-quantized": ("weight", "weight_scale"),
+    "mxfp4-pack-quantized": ("weight_packed", "weight_scale"),
+    "nvfp4-pack-quantized": ("weight_packed", "weight_scale", "weight_global_scale"),
+    "modelopt-nvfp4": ("weight", "weight_scale", "weight_scale_2"),
 }
+_FP4_KINDS = {"mxfp4-pack-quantized": "mxfp4", "nvfp4-pack-quantized": "nvfp4", "modelopt-nvfp4": "nvfp4"}
 
 
 @dataclass(frozen=True)
@@ -29,12 +35,29 @@ class Scheme:
 
     layout: str  # a key of TENSOR_NAMES
     group_size: int = BLOCK
-    symmetric: bool = False  # every zero point is 8
+    symmetric: bool = False  # every zero point is the `middle`
     reordered: bool = False  # groups are scattered over K, so the tensor that lists them is required
+    bits: int = 4  # of integers
+    activations: str = ""  # beside rows of 8 bits, their scale: "token" or "static". With neither they keep 16 bits
+    per_tensor: bool = False  # all rows have one scale
 
     @property
-    def is_fp8(self) -> bool:
-        return self.layout in ("fp8", "float-quantized")
+    def kind(self) -> str:
+        """That of the weight which it is read as."""
+        if self.layout in _FP4_KINDS:
+            return _FP4_KINDS[self.layout]
+        element = "fp8" if self.layout in ("fp8", "scalar-fp8", "float-quantized") else f"int{self.bits}"
+        if self.group_size != WHOLE_ROW or element == "int4" or not self.symmetric:
+            return element
+        return f"{element}_rowwise" if self.activations else f"{element}_weight_only"
+
+    @property
+    def middle(self) -> int:
+        return 1 << self.bits - 1
+
+    @property
+    def tensor_names(self) -> tuple[str, ...]:
+        return TENSOR_NAMES[self.layout] + ("input_scale",) * (self.activations == "static")
 
 
 def layer_scheme(config: Config, *names: str | None) -> Scheme:
@@ -64,7 +87,9 @@ def merged(config: Config, beside: Config) -> dict[str, Any]:
 def quant_method(config: Config) -> str:
     """Old configs do not name their method, but their keys give it away."""
     implied = None
-    if "config_groups" in config:
+    if "quant_algo" in {**config, **(config.get("quantization") or {})}:
+        implied = "modelopt"
+    elif "config_groups" in config:
         implied = "compressed-tensors"
     elif config.keys() & {"w_bit", "q_group_size", "zero_point"}:
         implied = "awq"
@@ -103,13 +128,13 @@ def _gptq(config: Config, names: Names) -> Scheme | None:
                 return None
             config = {**config, **plain_keys(overrides)}
             break
-    _setting(config, "bits", allowed=[4])
+    bits = _setting(config, "bits", allowed=[4, 8])
     _setting(config, "is_marlin_format", allowed=[False], default=False)
     _setting(config, "pack_dtype", allowed=["int32", "torch.int32"], default="int32")
     layout = _setting(config, *_GPTQ_FORMAT, allowed=["gptq", "gptq_v2"], default="gptq")
     group_size = _group_size(config, "group_size")
     reordered = _flag(config, "desc_act") and not _flag(config, "static_groups") and group_size != WHOLE_ROW
-    return Scheme(layout, group_size, _flag(config, "sym"), reordered)
+    return Scheme(layout, group_size, _flag(config, "sym"), reordered, bits)
 
 
 def _auto_round(config: Config, names: Names) -> Scheme | None:
@@ -118,22 +143,37 @@ def _auto_round(config: Config, names: Names) -> Scheme | None:
         if any(name == pattern or _matches(f"(?:{pattern})$", name) for name in names):
             config = {**config, **overrides}
             break
-    _setting(config, "bits", allowed=[4])
     _setting(config, "act_bits", allowed=[16, 32], default=16)
     _setting(config, "data_type", allowed=["int"], default="int")
     layouts = {"auto_round:auto_gptq": "gptq", "auto_round:auto_awq": "awq"}
     layout = layouts[_setting(config, "packing_format", allowed=layouts)]
-    return Scheme(layout, _group_size(config, "group_size"), _flag(config, "sym"))
+    bits = _setting(config, "bits", allowed=[4, 8] if layout == "gptq" else [4])
+    return Scheme(layout, _group_size(config, "group_size"), _flag(config, "sym"), bits=bits)
 
 
 def _fp8(config: Config, names: Names) -> Scheme | None:
     if names_module(config.get("modules_to_not_convert") or config.get("ignored_layers") or (), *names):
         return None
+    _setting(config, "fmt", allowed=["e4m3"], default="e4m3")
+    if config.get("weight_block_size") is None:
+        static = _setting(config, "activation_scheme", allowed=["dynamic", "static"], default="dynamic") == "static"
+        return Scheme(
+            "scalar-fp8", WHOLE_ROW, True, bits=8, activations="static" if static else "token", per_tensor=True
+        )
     _setting(config, "weight_block_size", allowed=[[BLOCK, BLOCK]])
     _setting(config, "activation_scheme", allowed=["dynamic"], default="dynamic")
-    _setting(config, "fmt", allowed=["e4m3"], default="e4m3")
     _setting(config, "scale_fmt", allowed=["float", "ue8m0"], default="float")
     return Scheme("fp8")
+
+
+def _modelopt(config: Config, names: Names) -> Scheme | None:
+    config = {**config, **(config.get("quantization") or {})}  # as in hf_quant_config.json
+    if names_module(config.get("ignore") or config.get("exclude_modules") or (), *names):
+        return None
+    algorithm = _setting(config, "quant_algo", allowed=["fp8", "nvfp4"])
+    if algorithm == "fp8":
+        return Scheme("scalar-fp8", WHOLE_ROW, True, bits=8, activations="static", per_tensor=True)
+    return Scheme("modelopt-nvfp4", _setting(config, "group_size", allowed=[16], default=16), symmetric=True)
 
 
 def _compressed_tensors(config: Config, names: Names) -> Scheme | None:
@@ -157,29 +197,62 @@ def _compressed_tensors(config: Config, names: Names) -> Scheme | None:
 
 
 def _config_group(group: Config) -> Scheme:
-    weights, activations = group["weights"], group.get("input_activations")
-    if _setting(group, "format", allowed=["pack-quantized", "float-quantized"]) == "float-quantized":
-        _setting(weights, "num_bits", allowed=[8])
-        _setting(weights, "type", allowed=["float"])
-        _setting(weights, "strategy", allowed=["block"])
+    formats = ["pack-quantized", "float-quantized", "int-quantized", "naive-quantized", *list(_FP4_KINDS)[:2]]
+    layout = _setting(group, "format", allowed=formats)
+    parse = _integer_group if layout == "pack-quantized" else _fp4_group if layout in _FP4_KINDS else _byte_group
+    return parse(layout, group["weights"], group.get("input_activations"))
+
+
+def _fp4_group(layout: str, weights: Config, activations: Config | None) -> Scheme:
+    """Activations keep their 16 bits, whatever is asked."""
+    _setting(weights, "num_bits", allowed=[4])
+    _setting(weights, "type", allowed=["float"])
+    _setting(weights, "actorder", allowed=[False, "weight", "static"], default=False)
+    block = _setting(weights, "group_size", allowed=[32 if layout.startswith("mx") else 16])
+    return Scheme(layout, block, _setting(weights, "symmetric", allowed=[True], default=True))
+
+
+def _byte_group(layout: str, weights: Config, activations: Config | None) -> Scheme:
+    _setting(weights, "num_bits", allowed=[8])
+    _setting(weights, "symmetric", allowed=[True], default=True)
+    element = _setting(
+        weights, "type", allowed=["int", "float"] if layout == "naive-quantized" else layout.split("-")[:1]
+    )
+    strategy = _setting(weights, "strategy", allowed=["tensor", "channel", *["block"] * (element == "float")])
+    if strategy == "block":
         _setting(weights, "block_structure", allowed=[[BLOCK, BLOCK], f"{BLOCK}x{BLOCK}"])
-        _setting(weights, "symmetric", allowed=[True], default=True)
         if activations and not activations.get("dynamic"):
             raise CheckpointError("config key 'input_activations' has static scales, but only dynamic are supported")
         return Scheme("float-quantized")
+    scale = ""
+    if activations:
+        try:
+            _setting(activations, "num_bits", allowed=[8])
+            _setting(activations, "type", allowed=[element])
+            _setting(activations, "symmetric", allowed=[True], default=True)
+            scale = "token" if _flag(activations, "dynamic") else "static"
+            _setting(activations, "strategy", allowed=["tensor", *["token"] * (scale == "token")], default="tensor")
+        except CheckpointError as error:
+            raise CheckpointError(f"in 'input_activations', {error}") from None
+    return Scheme(f"{element}-quantized", WHOLE_ROW, True, bits=8, activations=scale, per_tensor=strategy == "tensor")
 
-    _setting(weights, "num_bits", allowed=[4])
+
+def _integer_group(layout: str, weights: Config, activations: Config | None) -> Scheme:
+    bits = _setting(weights, "num_bits", allowed=[4, 8])
     _setting(weights, "type", allowed=["int"], default="int")
     if activations:
-        raise CheckpointError(f"config key 'input_activations' is {activations}, but int4 takes 16-bit activations")
+        raise CheckpointError(
+            f"config key 'input_activations' is {activations}, but {layout!r} takes 16-bit activations"
+        )
     implied = "channel" if weights.get("group_size") == WHOLE_ROW else "group"
     by_channel = _setting(weights, "strategy", allowed=["group", "channel"], default=implied) == "channel"
     order = _setting(weights, "actorder", allowed=[False, "weight", "static", True, "group", "dynamic"], default=False)
     return Scheme(
-        "pack-quantized",
+        layout,
         WHOLE_ROW if by_channel else _group_size(weights, "group_size"),
         symmetric=_setting(weights, "symmetric", allowed=[True, False], default=True),
         reordered=order in (True, "group", "dynamic"),
+        bits=bits,
     )
 
 
@@ -189,6 +262,7 @@ _PARSERS: dict[str, Callable[[Config, Names], Scheme | None]] = {
     "auto-round": _auto_round,
     "compressed-tensors": _compressed_tensors,
     "fp8": _fp8,
+    "modelopt": _modelopt,
 }
 _UNDERSCORED = ("compressed_tensors", "auto_round")
 _GPTQ_FORMAT = ("checkpoint_format", "format")

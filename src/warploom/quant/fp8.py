@@ -33,6 +33,8 @@ class Fp8Weight(QuantizedWeight):
     scales: Tensor  # float32 [ceil(N/128), ceil(K/128)]
     reads_as: torch.dtype | None = field(default=None, kw_only=True)
 
+    kind, row_axes, row_unit = "fp8", {"values": 0, "scales": 0}, BLOCK
+
     def __post_init__(self) -> None:
         if not isinstance(self.values, Tensor) or self.values.ndim != 2:
             found = list(self.values.shape) if isinstance(self.values, Tensor) else type(self.values).__name__
@@ -44,17 +46,6 @@ class Fp8Weight(QuantizedWeight):
     @property
     def shape(self) -> tuple[int, int]:  # type: ignore[override]
         return self.values.shape[0], self.values.shape[1]
-
-    @property
-    def device(self) -> torch.device:
-        return self.values.device
-
-    @property
-    def nbytes(self) -> int:
-        return self.values.nbytes + self.scales.nbytes
-
-    def to(self, device: torch.device | str | int) -> Fp8Weight:
-        return replace(self, values=self.values.to(device=device), scales=self.scales.to(device=device))
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The matrix [N, K], computed in fp32 and rounded once to `dtype`, by default fp32."""

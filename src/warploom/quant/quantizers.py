@@ -1,4 +1,4 @@
-"""Round a dense weight to the nearest 4-bit or FP8 one. No calibration data is used."""
+"""Round a dense weight to the nearest quantised one. No calibration data is used."""
 
 from typing import Any, Literal, overload
 
@@ -6,11 +6,14 @@ import torch
 from torch import Tensor
 
 from warploom.errors import ArgumentError, ArgumentTypeError
+from warploom.quant.base import QuantizedWeight
 from warploom.quant.fp8 import BLOCK, Fp8Weight, as_blocks, from_blocks
-from warploom.quant.int4 import WHOLE_ROW, Int4Codes, Int4Weight, is_group_size
+from warploom.quant.int4 import WHOLE_ROW, Int4Codes, Int4Weight, IntegerWeight, is_group_size
+from warploom.quant.kinds import KINDS
 from warploom.quant.packing import pad_to_multiples
 from warploom.quant.stacked import StackedWeight
 
+GROUPED = ("int4", "int8")  # the kinds whose group size is a choice
 _DENSE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
@@ -19,12 +22,13 @@ def quantize(weight: Tensor, kind: Literal["int4"], group_size: int = ...) -> In
 @overload
 def quantize(weight: Tensor, kind: Literal["fp8"], group_size: int = ...) -> Fp8Weight: ...
 @overload
-def quantize(weight: Tensor, kind: str, group_size: int = ...) -> Int4Weight | Fp8Weight: ...
+def quantize(weight: Tensor, kind: str, group_size: int = ...) -> QuantizedWeight: ...
 def quantize(weight: Tensor, kind: str, group_size: int = 128) -> Any:
     """Quantise a matrix [N, K], on its own device. Experts [E, N, K] give a `StackedWeight`.
 
-    "int4" gives each `group_size` columns of a row (a multiple of 32, or -1 for all) a scale and a zero point.
-    "fp8" gives each block of 128 by 128 a scale.
+    "int4" and "int8" give each `group_size` columns of a row (a multiple of 32, or -1 for all) a scale and a zero
+    point. "fp8" gives each block of 128 by 128 a scale, and "mxfp4" and "nvfp4" each 32 or 16 columns of a row.
+    "fp8_rowwise", "int8_rowwise", "fp8_weight_only" and "int8_weight_only" give each row one.
     """
     check_recipe(kind, group_size)
     if not isinstance(weight, Tensor) or weight.dtype not in _DENSE:
@@ -41,33 +45,37 @@ def quantize(weight: Tensor, kind: str, group_size: int = 128) -> Any:
     weight = weight.detach()
     if not torch.stack(weight.aminmax()).isfinite().all():
         raise ArgumentError("weight holds NaN or infinity")
-    return _to_int4(weight, group_size) if kind == "int4" else _to_fp8(weight)
+    if kind in GROUPED:
+        return _to_integers(weight, group_size, KINDS[kind].bits)
+    return _to_fp8(weight) if kind == "fp8" else KINDS[kind].quantize(weight, kind)
 
 
 def check_recipe(kind: str, group_size: int) -> None:
-    if kind not in ("int4", "fp8"):
-        raise ArgumentError(f"kind must be 'int4' or 'fp8', not {kind!r}")
-    if kind == "int4" and not is_group_size(group_size):
+    if not isinstance(kind, str) or kind not in KINDS:
+        raise ArgumentError(f"kind must be one of {', '.join(map(repr, KINDS))}, not {kind!r}")
+    if kind in GROUPED and not is_group_size(group_size):
         raise ArgumentError(f"group_size must be a positive multiple of 32, or -1 for all of K, not {group_size!r}")
     if kind == "fp8" and group_size != BLOCK:
         raise ArgumentError(f"FP8 blocks are always {BLOCK} by {BLOCK}, so group_size cannot be {group_size!r}")
+    if kind not in GROUPED and group_size not in (BLOCK, own := getattr(KINDS[kind], "block", WHOLE_ROW)):
+        raise ArgumentError(f"the group_size of {kind!r} is always {own}, so it cannot be {group_size!r}")
 
 
-def _to_int4(weight: Tensor, group_size: int) -> Int4Weight:
-    n, k = weight.shape
+def _to_integers(weight: Tensor, group_size: int, bits: int) -> IntegerWeight:
+    (n, k), top = weight.shape, (1 << bits) - 1
     width = k if group_size == WHOLE_ROW else min(group_size, k)
     groups = pad_to_multiples(weight.to(torch.float32, copy=True), 1, width).reshape(n, -1, width)
-    low, high = groups.amin(-1).clamp(max=0), groups.amax(-1).clamp(min=0)  # zero points lie in 0..15, so 0 is in range
+    low, high = groups.amin(-1).clamp(max=0), groups.amax(-1).clamp(min=0)  # a zero point is a code, so 0 is in range
 
     # Codes are chosen for the scale as stored, and rounding it up keeps both ends of the range within reach.
-    exact = high / 15 - low / 15
+    exact = high / top - low / top
     scales = exact.to(torch.float16 if weight.dtype == torch.float16 else torch.bfloat16)
     scales = torch.where(scales < exact, scales.nextafter(torch.full_like(scales, torch.inf)), scales)
     scales = scales.masked_fill(scales == 0, 1)
 
-    zeros = (-low / scales).round().clamp(0, 15)
-    codes = groups.div_(scales[..., None]).round_().add_(zeros[..., None]).clamp_(0, 15).to(torch.uint8)
-    return Int4Codes(codes.flatten(1)[:, :k], scales, zeros.to(torch.uint8), group_size).pack()
+    zeros = (-low / scales).round().clamp(0, top)
+    codes = groups.div_(scales[..., None]).round_().add_(zeros[..., None]).clamp_(0, top).to(torch.uint8)
+    return Int4Codes(codes.flatten(1)[:, :k], scales, zeros.to(torch.uint8), group_size, bits=bits).pack()
 
 
 def _to_fp8(weight: Tensor) -> Fp8Weight:

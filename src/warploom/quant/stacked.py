@@ -26,6 +26,8 @@ class StackedWeight:
                 raise ArgumentError(f"expert {at}, {expert!r}, is not stored as expert 0, {experts[0]!r}, is")
             if vars(expert).get("columns") is not None:
                 raise ArgumentError(f"expert {at} has its columns in an order of its own (act-order), so cannot stack")
+            if vars(expert).get("input_scale") is not None:
+                raise ArgumentError(f"expert {at} has a static scale for its activations, so cannot stack")
         names = [name for name, part in vars(experts[0]).items() if isinstance(part, Tensor)]
         self._hold(experts[0], {name: torch.stack([vars(expert)[name] for expert in experts]) for name in names})
 

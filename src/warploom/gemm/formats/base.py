@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from warploom.dtypes import DataType, float32
 from warploom.gemm.problem import Operand, Tiling
 from warploom.lang.builtins import Class
 from warploom.lang.products import Accumulator
@@ -42,6 +43,7 @@ class Format(Class):
     """Both operands have elements of `size` bytes, and sums need no scaling."""
 
     size: int = 2
+    sum_dtype: DataType = field(default=float32, repr=False)
 
     @property
     def weight_size(self) -> float:
@@ -67,7 +69,7 @@ class Format(Class):
     # ---- For a loop that knows nothing of the hardware
 
     def zeros(self, t: Tiling) -> Accumulator | RegisterTensor:
-        return self.accumulator([t.m, t.n])
+        return self.accumulator([t.m, t.n], dtype=self.sum_dtype)
 
     def multiply(self, tiles: Stages, total: Accumulator | RegisterTensor, a: Operand, b: Operand, at: Job) -> None:
         """Adds the product of step `at.first`, whose first two parts are in `tiles`."""

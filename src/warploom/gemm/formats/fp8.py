@@ -1,4 +1,4 @@
-"""e4m3 operands with an fp32 scale for each 1x128 of `a` and each 128x128 of `b`, and the kernel that quantises `a`."""
+"""e4m3 operands, perhaps with a scale for each 1x128 of `a` and 128x128 of `b`, and the kernel that quantises `a`."""
 
 from __future__ import annotations
 
@@ -25,37 +25,18 @@ RUN = 16  # values in each thread of the quantiser, which leave in one store
 
 
 @dataclass(frozen=True)
-class BlockFp8(Format):
-    """Each block of K is multiplied alone, scaled, and added in fp32. A tile touches at most two blocks of N."""
+class Fp8Pairs(Format):
+    """Tensor cores sum FP8 products with few bits, so each block of K is multiplied alone, and added in fp32."""
 
     size: int = 1
-
-    def stage_bytes(self, t: Tiling) -> int:
-        return Format.stage_bytes(self, t) + t.k // BLOCK * 4 * (t.m + 2) + 128
-
-    def parts(self, t: Tiling, a: Operand, b: Operand) -> list[Part]:
-        assert a.scales is not None and b.scales is not None
-        blocks, of_a, of_b = t.k // BLOCK, a.scales.transpose(), b.scales.transpose()
-        scattered, touched = not of_a.aligned or of_a.contiguous_axis != 1, 1 if BLOCK % t.n == 0 else 2
-        return [
-            *Format.parts(self, t, a, b),
-            Part(of_a, [blocks, t.m], lambda job, step: [step * blocks, job.row], table=True, by_threads=scattered),
-            Part(
-                of_b,
-                [blocks, touched],
-                lambda job, step: [step * blocks, job.column // BLOCK],
-                table=True,
-                by_threads=True,
-            ),
-        ]
 
     def zeros(self, t: Tiling) -> RegisterTensor:
         return self.register_tensor(dtype=float32, shape=[t.m, t.n], init=0)
 
     def multiply(self, tiles: Stages, total: Any, a: Operand, b: Operand, at: Job) -> None:
-        assert a.scales is not None and b.scales is not None
-        scales = self.load_global(a.scales, offsets=[at.row, at.first], shape=[len(total), 1], rows=at.rows(len(total)))
-        scales = scales * b.scales[at.column // BLOCK, at.first].item()
+        self.promote(tiles, total, 1.0)
+
+    def promote(self, tiles: Stages, total: RegisterTensor, scales: RegisterTensor | float) -> None:
         product = self.accumulator(total.shape)
         if self.target.has("fp8_fnuz"):
             w, x = (self.halved(self.load_shared(tile)) for tile in tiles)
@@ -76,6 +57,36 @@ class BlockFp8(Format):
         nans = (sizes + 0x01010101) >> 7 & 0x01010101
         signs = words & (sizes + 0x7F7F7F7F) & 0x80808080  # the sum carries into the top bit unless the size is 0
         return self.view(sizes + nans | signs, dtype=float8_e4m3fnuz)
+
+
+@dataclass(frozen=True)
+class BlockFp8(Fp8Pairs):
+    """Each block's product is scaled as it is added. A tile touches at most two blocks of N."""
+
+    def stage_bytes(self, t: Tiling) -> int:
+        return Format.stage_bytes(self, t) + t.k // BLOCK * 4 * (t.m + 2) + 128
+
+    def parts(self, t: Tiling, a: Operand, b: Operand) -> list[Part]:
+        assert a.scales is not None and b.scales is not None
+        blocks, of_a, of_b = t.k // BLOCK, a.scales.transpose(), b.scales.transpose()
+        scattered, touched = not of_a.aligned or of_a.contiguous_axis != 1, 1 if BLOCK % t.n == 0 else 2
+        return [
+            *Format.parts(self, t, a, b),
+            Part(of_a, [blocks, t.m], lambda job, step: [step * blocks, job.row], table=True, by_threads=scattered),
+            Part(
+                of_b,
+                [blocks, touched],
+                lambda job, step: [step * blocks, job.column // BLOCK],
+                table=True,
+                by_threads=True,
+            ),
+        ]
+
+    def multiply(self, tiles: Stages, total: Any, a: Operand, b: Operand, at: Job) -> None:
+        assert a.scales is not None and b.scales is not None
+        scales = self.load_global(a.scales, offsets=[at.row, at.first], shape=[len(total), 1], rows=at.rows(len(total)))
+        scales = scales * b.scales[at.column // BLOCK, at.first].item()
+        self.promote(tiles, total, scales)
 
 
 class QuantizeActivations(Script):

@@ -8,66 +8,74 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
-from warploom.dtypes import DataType, float32
+from warploom.dtypes import DataType
 from warploom.gemm.costs import MMA_WIDTH, Work
 from warploom.gemm.formats.base import PREFETCH_BYTES, Format, Part, Stages
 from warploom.gemm.problem import Operand, Tiling
 from warploom.lang.builtins import Class
 from warploom.lang.values import Int, RegisterTensor, cdiv
 from warploom.lang.views import GlobalTensor, SharedTensor
-from warploom.quant.packing import TILE_K, TILE_N
+from warploom.quant.packing import TILE_K, TILE_N, TILE_WORDS
 from warploom.runtime.script import Script
 from warploom.targets import Target
 
-PIECE = 32  # of K, decoded at a time: the shortest run that shares a scale
+PIECE = 32  # of K, decoded at a time
 STRIP = 64  # of K: one swizzled line of x
-MOST_TOKENS_TO_SCALE_SUMS = 32
+BOTH_HALVES = 0x0001_0001
 RESERVED_BYTES = 1536  # of a block's shared memory: the driver's part, barriers and alignment
 
 
 class Codes(Class):
-    """Tiles of weights in registers. A format's subclass decodes them."""
+    """Tiles of weights in registers, from `words` as [..., lines, 256]. A format's subclass decodes them.
 
-    dtype: DataType  # of x
-    scales: list[RegisterTensor]  # [..., rows, 1] for each equal part of the tile's K
+    No layout is named here or there. `gemm` says which lane needs which weight, and that flows backward through the
+    reshapes to the loads. Axes are named as in `quant/packing.py`.
+    """
 
-    def centred(self, k: int) -> RegisterTensor:
-        """The weights of the piece that starts at `k`, exactly, before they are scaled."""
-        raise NotImplementedError
+    def __init__(self, dtype: DataType, words: SharedTensor, bits: int) -> None:
+        *self.batch, lines, _ = words.shape
+        self.dtype, self.bits, self.tiles = dtype, bits, lines * 4 // bits
+        self.rows = self.tiles * TILE_N
+        self.words = self.load_shared(words).reshape(*self.batch, self.tiles, bits // 2, 8, 4, 4)
+
+    def words_of(self, k: int) -> RegisterTensor:
+        """Those of the piece that starts at `k`, as [..., tiles, g, t, s, c, r, 1]. Axes within a word have size 1."""
+        per_step = self.bits // 4
+        load, first = divmod(k // 16 * per_step, 4)
+        words = self.words[..., load : load + 1, :, :, first : first + PIECE // 16 * per_step]
+        return words.reshape(*self.batch, self.tiles, 8, 4, PIECE // 16, per_step, 1, 1)
+
+    def as_matrix(self, values: RegisterTensor) -> RegisterTensor:
+        """From [..., tiles, g, t, s, c, r, e] to [..., rows, PIECE]."""
+        *batch, tile, g, t, s, c, r, e = self.static_range(len(values.shape))
+        return values.permute(*batch, tile, r, g, s, c, t, e).reshape(*self.batch, self.rows, PIECE)
 
     def scaled(self, k: int) -> RegisterTensor:
-        return self.centred(k) * self.scales[k * len(self.scales) // TILE_K].to(self.dtype)
+        """The weights of the piece that starts at `k`, in the type of x, but for their rows' factors."""
+        raise NotImplementedError
 
     def multiply(self, x: Callable[[int], RegisterTensor], total: RegisterTensor) -> Iterator[int]:
         """Adds the product with `x(k)`, which is [..., tokens, PIECE], to `total`. Yields each piece's number."""
-        # With few tokens there are fewer sums than weights to scale, and nothing is rounded to 16 bits.
-        step, scale_sums = TILE_K // len(self.scales), total.shape[-1] * len(self.scales) <= MOST_TOKENS_TO_SCALE_SUMS
-        for first in self.static_range(0, TILE_K, step):
-            sums = self.register_tensor(dtype=float32, shape=total.shape, init=0)
-            for k in self.static_range(first, first + step, PIECE):
-                if scale_sums:
-                    self.gemm(self.centred(k), x(k).transpose(), sums, policy="row")
-                else:
-                    self.gemm(self.scaled(k), x(k).transpose(), total, policy="row")
-                yield k // PIECE
-            if scale_sums:
-                self.fma(sums, self.scales[first // step].to(float32), total, out=total)
+        for k in self.static_range(0, TILE_K, PIECE):
+            self.gemm(self.scaled(k), x(k).transpose(), total, policy="row")
+            yield k // PIECE
 
 
 @dataclass(frozen=True, kw_only=True)
 class Packed(Format):
-    """`b` is 32-bit words [K / 128, N / 16, words of a tile], and its scales are [K / 128, steps, N * scale_words].
+    """`b` is 32-bit words [K / 128, lines, 256], and its scales, if any, are [K / 128, steps, N * scale_words].
 
     A stage holds `t.k / 128` "slices" of K, for as many warps. The rows of `a` are whole, aligned strips.
     """
 
     bits: int
-    steps: int  # changes of scale in a tile
-    scale_words: int
+    steps: int = 0  # rows of scales for each tile
+    scale_words: int = 0
+    scale_dtype: DataType | None = None
 
-    def decode(self, words: SharedTensor, scales: SharedTensor, dtype: DataType) -> Codes:
-        raise NotImplementedError
+    decode: ClassVar[Callable[..., Codes]]  # takes the type of x, and a stage's words and scales
 
     @property
     def weight_size(self) -> float:
@@ -88,16 +96,21 @@ class Packed(Format):
         return Work(reads, arithmetic=t.n * t.k / 1024, fits=t.blocks_per_sm, resident=t.blocks_per_sm)
 
     def parts(self, t: Tiling, a: Operand, b: Operand) -> list[Part]:
-        assert b.scales is not None
         x, slices, strips, unit = a.values, t.k // TILE_K, t.k // STRIP, self.scale_words
         (m, k), pitch = x.shape, x.strides[0]
         x = self.global_view(x.pointer, shape=[k // STRIP, m, STRIP], strides=[STRIP, pitch, 1])
-        words, scales = [slices, t.n // TILE_N, TILE_N * TILE_K * self.bits // 32], [slices, self.steps, t.n * unit]
+        words, scales = [slices, self.lines(t.n), TILE_WORDS], [slices, self.steps, t.n * unit]
+        weights = [Part(b.values, words, lambda job, step: [step * slices, self.lines(job.column), 0])]
+        if b.scales is not None:
+            weights.append(Part(b.scales, scales, lambda job, step: [step * slices, 0, job.column * unit]))
         return [
-            Part(b.values, words, lambda job, step: [step * slices, job.column // TILE_N, 0], weights=True, table=True),
-            Part(b.scales, scales, lambda job, step: [step * slices, 0, job.column * unit], weights=True, table=True),
+            *(part._replace(weights=True, table=True) for part in weights),
             Part(x, [strips, t.m, STRIP], lambda job, step: [step * strips, job.row, 0], swizzle=128 * (t.m > 1)),
         ]
+
+    def lines(self, rows: Any) -> Any:
+        """Of words, for that many rows."""
+        return rows // TILE_N * (self.bits // 4)
 
     def prefetch_steps(self, t: Tiling, blocks: Int, out: GlobalTensor) -> Int:
         """The more tokens, the more of the gap between kernels the last one's own work fills."""
@@ -106,15 +119,13 @@ class Packed(Format):
         return cdiv(PREFETCH_BYTES if m <= 16 else PREFETCH_BYTES // 2, step_bytes)
 
     def codes(self, stages: Stages, stage: Int, slice_: Int, first_tile: Int, tiles: int) -> Codes:
-        (words, scales, x), unit = stages, TILE_N * self.scale_words
-        columns = slice(first_tile * unit, (first_tile + tiles) * unit)
-        return self.decode(
-            words[stage, slice_, first_tile : first_tile + tiles], scales[stage, slice_, :, columns], x.dtype
-        )
+        (words, *scales, x), units = stages, (self.bits // 4, TILE_N * self.scale_words)
+        lines, columns = (slice(first_tile * unit, (first_tile + tiles) * unit) for unit in units)
+        return self.decode(x.dtype, words[stage, slice_, lines], *(each[stage, slice_, :, columns] for each in scales))
 
     def piece(self, stages: Stages, stage: Int, slice_: Int, k: int) -> SharedTensor:
         """x as [tokens, PIECE]."""
-        return stages[2][stage, slice_ * (TILE_K // STRIP) + k // STRIP, :, k % STRIP : k % STRIP + PIECE]
+        return stages[-1][stage, slice_ * (TILE_K // STRIP) + k // STRIP, :, k % STRIP : k % STRIP + PIECE]
 
     def turned(self, sums: RegisterTensor) -> RegisterTensor:
         """Products leave a tile's even rows before its odd ones."""

@@ -78,7 +78,18 @@ class MainLoop(Script):
     def put(self, outlet: Outlet, sums: RegisterTensor, job: Job, x: Int, y: Int) -> None:
         """Stores sums [X, Y] that start that far into the job's tile."""
         t = self.tiling
-        outlet.put(self.format.turned(sums) if t.swap else sums, job, *t.oriented(x, y))
+        outlet.put(self.format.turned(sums) if t.swap else sums, job, *t.oriented(x, y), scaled=self.scaled)
+
+    def scaled(self, sums: RegisterTensor, job: Job, down: Int, across: Int) -> RegisterTensor:
+        """Sums [M, N] that start that far into the job's tile, times their rows' and columns' factors."""
+        (rows, columns), of_a, of_b = sums.shape, self.a.factors, self.matrix(job).factors
+        if of_b is not None:
+            sums = sums * self.load_global(of_b, offsets=[job.column + across], shape=[columns])
+        if of_a is not None:
+            chosen = job.rows(rows, down)
+            first = job.row + down if chosen is None else 0
+            sums = sums * self.load_global(of_a, offsets=[first], shape=[rows], rows=chosen).unsqueeze(1)
+        return sums
 
     @staticmethod
     def tilings(problem: Problem, target: Target) -> Iterator[Tiling]:

@@ -8,9 +8,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import partial
 
+from warploom.dtypes import float32
 from warploom.gemm.costs import Rates, Work
 from warploom.gemm.formats.base import Format
-from warploom.gemm.formats.fp8 import BlockFp8
 from warploom.gemm.loops.base import MainLoop
 from warploom.gemm.outlet import Outlet
 from warploom.gemm.problem import Problem, Tiling, suits_tma
@@ -36,7 +36,8 @@ class Multistage(MainLoop):
     def run(self) -> None:
         t, a, b, job = self.tiling, self.a, self.b, self.schedule.first()
         whole_strips = t.n % 64 == 0 or b.values.contiguous_axis != len(b.values.shape) - 2
-        self.attrs.tensor_memory = t.m % 64 == 0 and t.warps % 4 == 0 and whole_strips
+        suits_tcgen05 = t.m % 64 == 0 and t.warps % 4 == 0 and whole_strips and self.format.sum_dtype is float32
+        self.attrs.tensor_memory = suits_tcgen05
         parts = self.format.parts(t, a, b)[:2]
         loads = [Load(part.view, part.shape, partial(part.offsets, job)) for part in parts]
         loads[1] = loads[1]._replace(rows=job.rows(t.m))
@@ -44,7 +45,7 @@ class Multistage(MainLoop):
         for step, tiles in enumerate(pipelined(job.end, *loads, stages=t.stages, dependent=True, tma=by_tma(t))):
             self.format.multiply(tiles, total, a, b, job._replace(first=step))
         outlet = Outlet(t, self.out, self.epilogue, (t.m, t.n))
-        outlet.put(total.read() if isinstance(total, Accumulator) else total, job, 0, 0)
+        self.put(outlet, total.read().to(float32) if isinstance(total, Accumulator) else total, job, 0, 0)
         outlet.close()
 
     @staticmethod
@@ -52,7 +53,7 @@ class Multistage(MainLoop):
         """Tiles are cut down to a small N or K, since in a batch of small matrices padding is most of the work."""
         (_, _, n, k), amd = problem.sizes, target.vendor == "amd"
         aligned = all(suits_tma(view, False) and view.form.row_alignment == 16 for view in (problem.a, problem.b))
-        if problem.format == BlockFp8():
+        if problem.format.size == 1:
             aligned = aligned and suits_tma(problem.a) and suits_tma(problem.b)
             for rows, columns, warps, stages in SCALED if aligned else SCALED_UNALIGNED:
                 yield Tiling(rows, columns, BLOCK, warps, stages)

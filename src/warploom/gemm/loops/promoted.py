@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from warploom.dtypes import float32
 from warploom.gemm.costs import Rates, Work
 from warploom.gemm.formats.base import Format
-from warploom.gemm.formats.fp8 import BlockFp8
+from warploom.gemm.formats.fp8 import BlockFp8, Fp8Pairs
 from warploom.gemm.loops.base import MainLoop
 from warploom.gemm.loops.feed import Feed
 from warploom.gemm.loops.wgmma import SHARED_BYTES, Wgmma, filled, is_wide, slabs
@@ -38,8 +38,10 @@ class Promoted(MainLoop):
         for group in self.feed.warpgroups():
             self.consume(group)
 
-    def factors(self, stage: Int, block: int, row: Int, column: Int) -> RegisterTensor:
+    def factors(self, stage: Int, block: int, row: Int, column: Int) -> RegisterTensor | float:
         """The scales of a slab from that row of the tile's X on. They broadcast over `self.shape`."""
+        if not isinstance(self.format, BlockFp8):
+            return 1.0
         of_a, of_b = (scales[stage, block] for scales in self.feed.stages[2:])
         several = of_b.shape[0] > 1
         if self.tiling.swap:
@@ -88,7 +90,8 @@ class Promoted(MainLoop):
                         ring.release(current)
                     product = products[part % len(products)].read().reshape(*self.shape)
                     self.fma(product, factors, totals[slab], out=totals[slab])
-                    factors = upcoming
+                    if isinstance(upcoming, RegisterTensor):
+                        factors = upcoming
             for total, row in zip(totals, rows, strict=True):
                 for sums, y in self.schedule.summed(total.reshape(SLAB, t.y), t.warpgroups, group):
                     self.put(outlet, sums, job, row, y)
@@ -97,7 +100,7 @@ class Promoted(MainLoop):
 
     @staticmethod
     def tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
-        if target.has("wgmma") and problem.format == BlockFp8() and suits_tma(problem.a) and suits_tma(problem.b):
+        if target.has("wgmma") and isinstance(problem.format, Fp8Pairs) and all(map(suits_tma, (problem.a, problem.b))):
             for t in _shapes():
                 # A shallow ring streams better, and half of the memory lets the next kernel in.
                 room = SHARED_BYTES if t.y > 16 or not t.swap else SHARED_BYTES // 2 if t.k <= 256 else 170 << 10

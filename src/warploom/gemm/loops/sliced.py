@@ -41,7 +41,7 @@ class Sliced(MainLoop):
     def run(self) -> None:
         t, x = self.tiling, self.a.values
         slices, ahead = t.k // TILE_K, t.stages - 1
-        job, parts = self.schedule.first(), self.format.parts(t, self.a, self.b)[:2]
+        job, parts = self.schedule.first(), self.format.parts(t, self.a, self.b)[:-1]
         shape, pitch = [t.stages, slices, t.m, TILE_K], TILE_K + PADDING
         padded = strided(x.dtype, shape, [slices * t.m * pitch, t.m * pitch, pitch, 1])
         layout = padded if self.target.name in ("gfx90a", "gfx942") else None
@@ -52,11 +52,11 @@ class Sliced(MainLoop):
 
         def copy(step: Int, stage: Int, quarter: int) -> None:
             """Past the end of K it reads nothing."""
-            if quarter < 2:
+            if quarter < len(parts):
                 self.copy_async(
                     parts[quarter].view, weights[quarter][stage], parts[quarter].offsets(job, step), evict=evict
                 )
-            else:
+            elif quarter >= 2:
                 k = (quarter - 2) * STRIP
                 for slice_ in self.static_range(slices):
                     self.copy_async(
@@ -81,7 +81,8 @@ class Sliced(MainLoop):
             def piece(k: int, stage: Int = stage) -> RegisterTensor:
                 return self.load_shared(x_tiles[stage, :, :, k : k + PIECE])
 
-            for quarter in self.format.decode(weights[0][stage], weights[1][stage], x.dtype).multiply(piece, total):
+            codes = self.format.decode(x.dtype, *(tiles[stage] for tiles in weights))
+            for quarter in codes.multiply(piece, total):
                 copy(step + ahead, (step + ahead) % t.stages, quarter)
         self.allow_next_kernel()
         self.put(Outlet(t, self.out, self.epilogue, (t.m, t.n)), self.sum(total, dim=0), job, 0, 0)

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from warploom.dtypes import int32
+from warploom.dtypes import float32, int32
 from warploom.gemm.costs import Rates, Work
 from warploom.gemm.formats.base import Format
 from warploom.gemm.formats.gated import Interleaved
+from warploom.gemm.formats.rowwise import Int8Pairs
 from warploom.gemm.loops.base import MainLoop
 from warploom.gemm.loops.feed import Feed
 from warploom.gemm.outlet import Outlet
@@ -43,7 +44,7 @@ class Wgmma(MainLoop):
             outlet = Outlet(
                 t, self.out, self.epilogue, t.oriented(SLAB, t.piece), t.warpgroups, group, cut=self.routing is not None
             )
-            acc, cursor = self.accumulator([SLAB, t.y]), ring.cursor()
+            acc, cursor = self.accumulator([SLAB, t.y], dtype=self.format.sum_dtype), ring.cursor()
             for job in self.schedule:
                 previous: int32 = 0
                 for step in range(job.first, job.end):
@@ -57,13 +58,14 @@ class Wgmma(MainLoop):
                     outlet.advance()
                 acc.wait()
                 ring.release(previous)
-                for sums, y in self.schedule.summed(acc.read(), t.warpgroups, group):
+                for sums, y in self.schedule.summed(acc.read().to(float32), t.warpgroups, group):
                     self.put(outlet, sums, job, group * SLAB, y)
             outlet.close()
 
     @staticmethod
     def tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
-        if not (target.has("wgmma") and is_large(problem, (Format(), Interleaved()))):
+        integers = problem.format == Int8Pairs() and suits_tma(problem.b)
+        if not (target.has("wgmma") and (integers or is_large(problem, (Format(), Interleaved())))):
             return
         a, b, out = problem.a.form, problem.b.form, problem.out.form
         # A tile held back takes half as many registers again, which a bias or an activation may need.
@@ -74,7 +76,10 @@ class Wgmma(MainLoop):
                 continue  # such an operand is loaded in strips of 64 rows
             if problem.gate and share % (2 * RUN):
                 continue
+            if integers and t.y > 24 and t.y % 16:
+                continue  # no such instruction
             if t.k == 64 or share % 8 == 0:  # a share of several strips must be whole swizzle patterns
+                t = t._replace(k=t.k * 2 // problem.format.size)
                 small = problem.format.stage_bytes(t) <= 20 << 10 and t.y <= 16  # half lets the next kernel in
                 defer = t.warpgroups == 2 and out.dtype.nbytes == 2 and out.row_alignment == 16 and t.y <= widest
                 t = filled(t, problem, SHARED_BYTES // (2 if small else 1), wide=not defer)
