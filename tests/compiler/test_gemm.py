@@ -1,5 +1,6 @@
 """`self.gemm`: every form of operand, on every target."""
 
+import contextlib
 import itertools
 from dataclasses import dataclass
 
@@ -80,7 +81,9 @@ def test_every_form_with_either_operand_transposed(machine, form):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_into_an_accumulator(machine, form):
-    Product(m=128, form=form, opaque=True).check(machine)
+    falls_back = machine.target.has("tcgen05") and form != "ss"
+    with pytest.warns(UserWarning, match="stay in registers") if falls_back else contextlib.nullcontext():
+        Product(m=128, form=form, opaque=True).check(machine)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "float8_e5m2", "int8", "float32"])
@@ -185,6 +188,7 @@ def test_parts_of_shared_tiles_with_different_orders_into_one_sum(machine):
         ({"policy": "diagonal"}, "`policy`.*square"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*stay in registers")  # tcgen05 cannot take such a product either
 def test_mistakes_name_the_line_and_the_rule(target, changes, message):
     with pytest.raises(wl.CompileError, match=message) as caught:
         Product(**changes).built(target)
