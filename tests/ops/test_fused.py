@@ -69,6 +69,14 @@ def test_a_gate(device, kind):
     assert torch.equal(out, 2 * gate.relu() * up)
 
 
+def test_each_block_of_a_blackwell_pair_loads_half_of_a_gates_weights():
+    x, weight, sums = operands("dense", 500, 464, 512)
+    with wl.simulate("sm_100a", sms=2) as simulation:
+        out = wl.gated_linear(x, weight, activation="relu", out_dtype=torch.float32)
+    gate, up = sums.chunk(2, -1)
+    assert simulation.launched[0].kernel.cta_group == 2 and torch.equal(out, gate.relu() * up)
+
+
 @on_hopper
 @pytest.mark.parametrize(("activation", "width"), [("silu", 24), ("gelu_tanh", 21)])
 def test_smooth_gates(device, activation, width):

@@ -114,13 +114,19 @@ def test_blackwells_plans_are_shared_out_among_the_forms(form):
         plans, check = checker(dense, 264, 264, **{"n": 136} | FORMS[form][1])
         for plan in sorted(plans, key=repr)[DENSE_FORMS.index(form) :: len(DENSE_FORMS)]:
             check(plan)
-            assert_sound(simulation.launched[-1], "UTCHMMA")
+            assert_sound(simulation.launched[-1], "UTCHMMA.2CTA" if plan.tiling.peers == 2 else "UTCHMMA")
             assert {access.ways for access in bank_conflicts(simulation.launched[-1].kernel)} == {1}, plan
 
 
-def test_a_pair_of_blackwell_blocks_goes_round_both_rings():
+def test_blackwell_pairs_its_blocks_for_large_products_only():
+    large, small = (layer("sm_100a", torch.empty(8192, 8192, dtype=HALF)).choice(m).tiling for m in (8192, 100))
+    assert (large.peers, small.peers) == (2, 1)
+
+
+@pytest.mark.parametrize("form", DENSE_FORMS)
+def test_a_pair_of_blackwell_blocks_goes_round_both_rings(form):
     with wl.simulate("sm_100a", sms=2):
-        plans, check = checker(dense, 520, 136, n=136)
+        plans, check = checker(dense, 520, 200, **{"n": 136} | FORMS[form][1])
         check(next(plan for plan in plans if plan.tiling.peers == 2))
 
 

@@ -38,6 +38,8 @@ class Ring(Class):
     `mbarrier.arrive_after_copies` on its barrier in `full`.
     """
 
+    cta_group = 1  # of the loads and products that use it
+
     def __init__(self, stages: int, consumer_warps: int, peers: int = 1, copiers: int = 0) -> None:
         self.stages, self.peers, self.copiers = stages, peers, copiers
         self.stage_bytes = 0
@@ -71,7 +73,9 @@ class Ring(Class):
         """For a ring of sums in tensor memory: the stage is full once the body's `tcgen05.mma` calls are complete."""
         self.mbarrier.wait(self.empty[cursor.stage], cursor.phase ^ 1)
         yield cursor.stage
-        self.tcgen05.commit(self.full[cursor.stage])
+        self.tcgen05.commit(
+            self.full[cursor.stage], self.cta_group, multicast_mask=0b11 if self.cta_group == 2 else None
+        )
         cursor.advance()
 
     def drain(self, cursor: Cursor) -> None:
@@ -92,17 +96,46 @@ class Ring(Class):
     def release_after_products(self, stage: Any) -> None:
         """The tensor cores give the stage back, as one warp, once this warp's `tcgen05.mma` calls are complete."""
         peers = (1 << self.peers) - 1 if self.peers > 1 else None
-        self.tcgen05.commit(self.empty[stage], multicast_mask=peers)
+        self.tcgen05.commit(self.empty[stage], self.cta_group, multicast_mask=peers)
 
     def release(self, stage: Any, when: Any = True) -> None:
         """Each warp of the group gives the stage back. Unlike an `if` around the call, `when` needs no branch, which
         would make ptxas serialise a wgmma whose register operand is in flight."""
         with self.split_warps(1):
             self.sync()
-            for peer in self.static_range(self.peers):
+            for peer in self._producers():
                 empty = self.empty[stage]
                 if self.peers > 1:
                     empty = self.cluster.map_shared_addr(empty, peer)
                 with self.single_thread():
                     if when:
                         self.mbarrier.arrive(empty)
+
+    def _producers(self) -> tuple[int, ...]:
+        """The ranks of the blocks that wait for this one's releases."""
+        return self.static_range(self.peers)
+
+
+class PairRing(Ring):
+    """A ring in each block of a pair, for products that the first block starts for both.
+
+    So that block's barriers count what is loaded into both, and all `consumer_warps` of the pair. Its products signal
+    both blocks. The cluster is just the pair.
+    """
+
+    cta_group = 2
+
+    def __init__(self, stages: int, consumer_warps: int) -> None:
+        super().__init__(stages, consumer_warps)
+        self.peers = 2
+
+    def fill(self, cursor: Cursor) -> Iterator[tuple[Any, Any]]:
+        self.mbarrier.wait(self.empty[cursor.stage], cursor.phase ^ 1)
+        with self.single_thread():
+            if self.cluster.blockRank == 0:
+                self.mbarrier.arrive_and_expect_tx(self.full[cursor.stage], 2 * self.stage_bytes)
+            yield cursor.stage, self.cluster.map_shared_addr(self.full[cursor.stage], 0)
+        cursor.advance()
+
+    def _producers(self) -> tuple[int, ...]:
+        return (0,)

@@ -13,6 +13,7 @@ from warploom.lang.values import Int, RegisterTensor
 from warploom.lang.views import SharedTensor
 from warploom.layout import row_major, swizzled
 from warploom.pipeline import Job, Ring
+from warploom.pipeline.ring import PairRing
 
 REGISTERS = {2: (40, 232), 3: (32, 160)}  # of the producer's warpgroup and of each consumer, by the number of those
 GATHERING_REGISTERS = {2: (56, 224), 3: (56, 152)}  # the producer then holds the addresses of rows
@@ -21,16 +22,20 @@ LINE = LINE_BYTES // 2
 
 
 class Feed(Class):
-    """`stages` has the tiles of each part. Each of `reading_warps` releases every stage."""
+    """`stages` has the tiles of each part. Each of `reading_warps` releases every stage.
 
-    def __init__(self, loop: MainLoop, reading_warps: int, evict: str | None = None) -> None:
-        self.loop, self.tiling, self.evict = loop, loop.tiling, evict
+    If the peers are `paired`, each keeps only its own half of the weights.
+    """
+
+    def __init__(self, loop: MainLoop, reading_warps: int, evict: str | None = None, paired: bool = False) -> None:
+        self.loop, self.tiling, self.evict, self.paired = loop, loop.tiling, evict, paired
         self.parts = self._parts(loop.b)
         copied = max([0] + [math.prod(part.shape) for part in self.parts if part.by_threads])
         self.copiers = self.target.warp_size if copied > 8 else min(copied, 1)
         if loop.gathers:
             self.copiers = 128 if self.num_threads == 32 * self.tiling.warps + 128 else 32
-        self.ring = Ring(self.tiling.stages, reading_warps, self.tiling.peers, self.copiers)
+        stages, peers = self.tiling.stages, self.tiling.peers
+        self.ring = PairRing(stages, reading_warps) if paired else Ring(stages, reading_warps, peers, self.copiers)
         # ptxas forms wgmma's descriptors in fewer instructions if X comes before Y in memory.
         later = [(part.table, part.weights != self.tiling.swap) for part in self.parts]
         places = sorted(range(len(self.parts)), key=later.__getitem__)
@@ -43,6 +48,8 @@ class Feed(Class):
     def _parts(self, b: Operand) -> list[Part]:
         """TMA cannot gather rows, nor start a box at any place along its contiguous axis, as a group may."""
         parts = self.loop.format.parts(self.tiling, self.loop.a, b)
+        if self.paired:
+            return [p._replace(shape=[p.shape[0] // 2, *p.shape[1:]]) if p.weights else p for p in parts]
         if self.loop.routing is None:
             return parts
         awkward = [p.row_axis is not None and (self.loop.gathers or p.row_axis == len(p.shape) - 1) for p in parts]
@@ -70,16 +77,17 @@ class Feed(Class):
         return self.shared_tensor(dtype=tiles.dtype, shape=shape, alias=tiles)
 
     def _boxes(self, job: Job, step: Int, stage: Int) -> list[tuple[Part, SharedTensor, list[Int]]]:
-        """What this block loads by TMA. Peers load a share each of the weights, for all."""
+        """What this block loads by TMA. Peers load a share each of the weights."""
         boxes = []
         for part, tiles in zip(self._parts(self.loop.matrix(job)), self.landings, strict=True):
             for strip in self.static_range(0 if part.by_threads else tiles.shape[1] if part.runs else 1):
                 tile, at = tiles[stage, strip] if part.runs else tiles[stage], part.offsets(job, step)
                 at = [*at[:-1], at[-1] + strip * LINE]
                 if part.weights and self.tiling.peers > 1:
-                    share, axis = tile.shape[0] // self.tiling.peers, -len(tile.shape)
+                    share, axis = tile.shape[0] // (1 if self.paired else self.tiling.peers), -len(tile.shape)
                     first = self.cluster.blockRank * share
-                    tile, at = tile[first : first + share], [*at[:axis], at[axis] + first, *at[axis + 1 :]]
+                    tile = tile if self.paired else tile[first : first + share]
+                    at = [*at[:axis], at[axis] + first, *at[axis + 1 :]]
                 boxes += [(part, tile, at)]
         return boxes
 
@@ -99,10 +107,16 @@ class Feed(Class):
                 filled = cursor.stage
                 for stage, full in ring.fill(cursor):
                     for part, tile, at in self._boxes(job, step, stage):
-                        mask = (1 << peers) - 1 if part.weights and peers > 1 else None
+                        mask = (1 << peers) - 1 if part.weights and peers > 1 and not self.paired else None
                         evict = self.evict if part.weights else None
                         self.tma.global_to_shared(
-                            src=part.view, dst=tile, offsets=at, mbarrier=full, multicast_mask=mask, evict=evict
+                            src=part.view,
+                            dst=tile,
+                            offsets=at,
+                            mbarrier=full,
+                            multicast_mask=mask,
+                            evict=evict,
+                            cta_group=ring.cta_group,
                         )
                 if self.copiers:
                     with self.thread_group(0, self.copiers):

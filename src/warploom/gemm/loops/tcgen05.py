@@ -1,6 +1,7 @@
 """Blackwell: one warp loads, one multiplies and four store.
 
-The sum lives in tensor memory, which holds two, so a tile leaves while the next is summed.
+The sum lives in tensor memory, which holds two, so a tile leaves while the next is summed. Two peers work as a
+pair: each loads half of the weights, and the first multiplies for both.
 """
 
 from __future__ import annotations
@@ -17,9 +18,14 @@ from warploom.gemm.outlet import Outlet
 from warploom.gemm.problem import Problem, Tiling, suits_tma
 from warploom.layout.register import coalesced
 from warploom.pipeline import Ring, sum_over_cluster
+from warploom.pipeline.ring import PairRing
 from warploom.targets import Target
 
 SUMS = 2
+
+
+def _stage_bytes(t: Tiling, format: Format) -> int:
+    return format.stage_bytes(t._replace(n=t.n // t.peers))
 
 
 class Tcgen05(MainLoop):
@@ -31,17 +37,22 @@ class Tcgen05(MainLoop):
         return 2
 
     def run(self) -> None:
-        t = self.tiling
-        self.feed, self.sum_ring = Feed(self, 1), Ring(SUMS, t.warps)
-        self.sums = self.tcgen05.alloc(float32, [SUMS, t.x, t.y])
-        self.tcgen05.relinquish_alloc_permit()
+        t, paired = self.tiling, self.tiling.peers == 2
+        self.feed = Feed(self, 1, paired=paired)
+        self.sum_ring = PairRing(SUMS, 2 * t.warps) if paired else Ring(SUMS, t.warps)
+        self.sums = self.tcgen05.alloc(float32, [SUMS, t.x, t.y], cta_group=t.peers)
+        self.tcgen05.relinquish_alloc_permit(cta_group=t.peers)
         with self.single_warp(t.warps):
             self.feed.produce()
         with self.single_warp(t.warps + 1):
-            self.multiply()
+            if self.cluster.blockRank % t.peers == 0:
+                self.multiply()
         with self.warp_group(0, t.warps):
             self.store()
-            self.sync()
+            if paired:
+                self.cluster.sync()
+            else:
+                self.sync()
             self.tcgen05.dealloc(self.sums)
 
     def multiply(self) -> None:
@@ -53,7 +64,7 @@ class Tcgen05(MainLoop):
                 for step in range(job.first, job.end):
                     stage = ring.take(stage_cursor)
                     x, y = x_tiles[stage], y_tiles[stage].transpose()
-                    self.tcgen05.mma(x, y, self.sums[which], enable_input_d=step > job.first)
+                    self.tcgen05.mma(x, y, self.sums[which], enable_input_d=step > job.first, cta_group=ring.cta_group)
                     ring.release_after_products(stage)
 
     def store(self) -> None:
@@ -88,8 +99,8 @@ class Tcgen05(MainLoop):
         divided = [t._replace(splits=splits) for t in narrow[:3] for splits in (2, 4)]
         for t in *wide, *(t._replace(peers=2) for t in wide if t.y % 128 == 0), *narrow, *divided:
             staging = 4 * t.y if t.splits > 1 else 2 * t.piece * problem.out.dtype.itemsize * (t.store == "bulk")
-            yield t._replace(stages=min(MOST_STAGES, (SHARED_BYTES - t.x * staging) // problem.format.stage_bytes(t)))
+            yield t._replace(stages=min(MOST_STAGES, (SHARED_BYTES - t.x * staging) // _stage_bytes(t, problem.format)))
 
     @staticmethod
     def work(t: Tiling, format: Format) -> Work:
-        return Work(format.stage_bytes(t) / 1024, hidden_store=True)
+        return Work(_stage_bytes(t, format) / 1024, hidden_store=True)
