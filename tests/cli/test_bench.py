@@ -11,10 +11,11 @@ from warploom.cli import bench
 from warploom.cli.contenders import SUITES
 from warploom.cli.main import app
 from warploom.cli.problems import W4A16, Fp8, Problem, WrongResult
-from warploom.cli.results import BASELINE, Report, Result
+from warploom.cli.results import BASELINE, Report, Result, baseline_of
 from warploom.runtime import timing
 
 SMALL = {"dense": (5, 72, 128), "w4a16": (5, 72, 256), "fp8": (4, 136, 256), "batched": (3, 20, 24, 32)}
+SMALL["moe"] = 4, 3, 2, 5, 128, 128
 
 
 def invoke(*arguments):
@@ -31,10 +32,10 @@ def test_our_contenders_and_their_copies_are_right_on_the_simulator(suite):
         assert call.keywords["out"].isnan().all()
 
 
-@pytest.mark.parametrize("suite", ["dense", "w4a16", "fp8"])
+@pytest.mark.parametrize("suite", ["dense", "w4a16", "fp8", "moe"])
 def test_the_baseline_multiplies_the_same_operands(suite):
     problem = SUITES[suite].problem(SMALL[suite], "cpu")
-    assert 0 < problem.verify(SUITES[suite].vendor[BASELINE](problem)()) < 0.6 * problem.tolerance
+    assert 0 < problem.verify(SUITES[suite].vendor[baseline_of(suite)](problem)()) < 0.6 * problem.tolerance
 
 
 def test_the_gptq_tensors_hold_the_weight():
@@ -79,7 +80,7 @@ def test_only_right_contenders_are_timed_and_each_set_is_other_memory(monkeypatc
 
 
 def test_selecting_shapes():
-    assert [len(bench.select([suite], ())) for suite in SUITES] == [23, 24, 22, 8]
+    assert [len(bench.select([suite], ())) for suite in SUITES] == [23, 24, 22, 8, 36]
     assert {(result.suite, result.shape[-3]) for result in bench.select((), [4, 197])} == {("fp8", 4), ("batched", 197)}
 
 

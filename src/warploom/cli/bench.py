@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import multiprocessing
 import os
 import sys
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from importlib import metadata
 from pathlib import Path
@@ -64,21 +63,15 @@ def select(suites: Sequence[str], rows: Collection[int]) -> list[Result]:
 
 def measure(problem: Problem, contenders: Mapping[str, Contender], result: Result) -> None:
     """Fills in `result`. A contender that raises, or whose product is wrong, is not timed."""
-    sets = timing.sets_needed(problem.nbytes)
     sound = {}
     for name, contender in contenders.items():
         try:
             call = contender(problem)
             error = problem.verify(call())
-            sound[name], result.errors[name] = rotating(call, sets), error
+            sound[name], result.errors[name] = problem.rotating(call), error
         except Exception as failure:
             result.failures[name] = f"{type(failure).__name__}: {failure}"
-    result.microseconds = timing.compare(sound, sets)
-
-
-def rotating(call: Callable[[], object], sets: int) -> Callable[[int], object]:
-    copies = [copy.deepcopy(call) for _ in range(sets)]
-    return lambda index: copies[index]()
+    result.microseconds = timing.compare(sound, problem.sets)
 
 
 def _compile_ours(results: Sequence[Result]) -> None:

@@ -17,8 +17,9 @@ import torch
 from torch import Tensor
 
 import warploom as wl
+from warploom.cli.mixtures import Mixture, by_torch, by_warploom
 from warploom.cli.problems import GROUP, W4A16, Batched, Fp8, Problem
-from warploom.cli.results import BASELINE, OURS
+from warploom.cli.results import BASELINE, OURS, baseline_of
 
 Contender = Callable[[Any], "partial[Tensor]"]
 
@@ -27,7 +28,7 @@ Contender = Callable[[Any], "partial[Tensor]"]
 class Suite:
     problem: type[Problem]
     ours: dict[str, Contender]
-    vendor: dict[str, Contender]  # through torch; the baseline is always the 16-bit product
+    vendor: dict[str, Contender]  # through torch; the first is the baseline, always the 16-bit product
     optional: dict[str, dict[str, Contender]] = field(default_factory=dict)  # by the module that they need
 
     def installed(self) -> dict[str, Contender]:
@@ -36,7 +37,7 @@ class Suite:
         }
 
     def contenders(self, peers: bool) -> dict[str, Contender]:
-        return self.ours | (self.vendor | self.installed() if peers else {BASELINE: self.vendor[BASELINE]})
+        return self.ours | (self.vendor | self.installed() if peers else dict([*self.vendor.items()][:1]))
 
 
 def _dense(p: Problem) -> partial[Tensor]:
@@ -165,4 +166,5 @@ SUITES = {
         {"deep_gemm": _DEEPGEMM, "humming": _with_and_without_pdl("humming", _humming_fp8)},
     ),
     "batched": Suite(Batched, _ours(_batched), {BASELINE: _cublas_batched}, {"triton": {"triton": _triton}}),
+    "moe": Suite(Mixture, {OURS: by_warploom}, {baseline_of("moe"): by_torch}),
 }

@@ -5,7 +5,9 @@ All of it is plain torch, so that the reference owes nothing to the code that it
 
 from __future__ import annotations
 
+import copy
 import math
+from collections.abc import Callable
 from functools import cached_property
 
 import torch
@@ -13,6 +15,7 @@ from torch import Tensor
 
 from warploom.cli.shapes import Shape
 from warploom.errors import Error
+from warploom.runtime import timing
 
 GROUP = 128  # values of K that share a scale, in both quantised formats
 
@@ -28,6 +31,11 @@ def verify(out: Tensor, expected: Tensor, tolerance: float) -> float:
     if not (error <= tolerance and worst <= 20 * tolerance):
         raise WrongResult(f"wrong result: the relative error is {error:.1e}, and {worst:.1e} in the worst element")
     return error
+
+
+def rotating(call: Callable[[], object], sets: int) -> Callable[[int], object]:
+    copies = [copy.deepcopy(call) for _ in range(sets)]
+    return lambda index: copies[index]()
 
 
 class Problem:
@@ -51,6 +59,14 @@ class Problem:
         """What the leanest contender reads and writes."""
         inputs = (self.x.numel() * self.x_bits + self.w.numel() * self.w_bits) // 8
         return inputs + math.prod(self.out_shape) * self.out_dtype.itemsize
+
+    @property
+    def sets(self) -> int:
+        return timing.sets_needed(self.nbytes)
+
+    def rotating(self, call: Callable[..., object]) -> Callable[[int], object]:
+        """The call on each of the `sets` of operands."""
+        return rotating(call, self.sets)
 
     def output(self) -> Tensor:
         return torch.full(self.out_shape, torch.nan, dtype=self.out_dtype, device=self.x.device)

@@ -18,6 +18,10 @@ BASELINE = "cublas"
 BEST_PEER = "best-peer"
 
 
+def baseline_of(suite: str) -> str:
+    return "torch" if suite == "moe" else BASELINE
+
+
 @dataclass
 class Result:
     """One shape. Each contender has either a time and an error, or a failure."""
@@ -36,8 +40,8 @@ class Result:
     def time(self, name: str) -> float | None:
         return _least_of_peers(self.microseconds) if name == BEST_PEER else self.microseconds.get(name)
 
-    def speedup(self, name: str, over: str = BASELINE) -> float | None:
-        time, other = self.time(name), self.time(over)
+    def speedup(self, name: str, over: str | None = None) -> float | None:
+        time, other = self.time(name), self.time(over or baseline_of(self.suite))
         return other / time if time and other else None
 
 
@@ -85,9 +89,11 @@ class Report:
         suites = self.suites()
         palette = {name: f"C{index}" for index, name in enumerate(_contenders(self.results))}
         figure = Figure(figsize=(10, 0.5 + 2.8 * len(suites)), layout="constrained")
-        figure.suptitle(f"Speed-up over 16-bit cuBLAS on {self.setting['gpu']} (geometric mean; higher is better)")
+        figure.suptitle(
+            f"Speed-up over 16-bit cuBLAS or torch on {self.setting['gpu']} (geometric mean; higher is better)"
+        )
         for axes, (suite, results) in zip(figure.subplots(len(suites), squeeze=False).flat, suites.items()):
-            groups, names = _groups(results), [name for name in _contenders(results) if name != BASELINE]
+            groups, names = _groups(results), [name for name in _contenders(results) if name != baseline_of(suite)]
             width = 0.8 / max(len(names), 3)
             for index, name in enumerate(names):
                 offset = (index - (len(names) - 1) / 2) * width
@@ -121,7 +127,7 @@ def _groups(results: list[Result]) -> dict[str, list[Result]]:
     return groups | {"all": results} if len(groups) > 1 else groups
 
 
-def _speedups(results: list[Result], name: str, over: str = BASELINE) -> list[float]:
+def _speedups(results: list[Result], name: str, over: str | None = None) -> list[float]:
     return [speedup for result in results if (speedup := result.speedup(name, over))]
 
 
@@ -131,29 +137,32 @@ def _whole_mean(results: list[Result], name: str) -> float:
 
 
 def _times_table(suite: str, results: list[Result]) -> Table:
-    names = _contenders(results)
-    table = _table(f"{suite}: microseconds", "shape", *names, "vs-cublas", "vs-best peer", "error", "least-peer error")
+    names, baseline = _contenders(results), baseline_of(suite)
+    table = _table(
+        f"{suite}: microseconds", "shape", *names, f"vs-{baseline}", "vs-best peer", "error", "least-peer error"
+    )
     for result in results:
         table.add_row(
             result.label,
             *("failed" if name in result.failures else _cell(result.time(name), ".1f") for name in names),
-            *(_cell(result.speedup(OURS, over), ".2f") for over in (BASELINE, BEST_PEER)),
+            *(_cell(result.speedup(OURS, over), ".2f") for over in (baseline, BEST_PEER)),
             *(_cell(error, ".2e") for error in (result.errors.get(OURS), _least_of_peers(result.errors))),
         )
     return table
 
 
 def _means_table(suite: str, results: list[Result]) -> Table:
-    names = [name for name in (*_contenders(results), BEST_PEER) if name != BASELINE]
-    title = f"{suite}: geometric mean speed-up over 16-bit cuBLAS"
-    table = _table(title, "group", *names, "worst-vs cublas", "worst-vs best peer")
+    baseline = baseline_of(suite)
+    names = [name for name in (*_contenders(results), BEST_PEER) if name != baseline]
+    title = f"{suite}: geometric mean speed-up over 16-bit {'cuBLAS' if baseline == BASELINE else baseline}"
+    table = _table(title, "group", *names, f"worst-vs {baseline}", "worst-vs best peer")
     for group, members in _groups(results).items():
         means = []
         for name in names:
             speedups = _speedups(members, name)
             part = "" if len(speedups) == len(members) else f" ({len(speedups)} of {len(members)})"
             means.append(f"{geometric_mean(speedups):.3f}{part}" if speedups else "-")
-        worst = (min(_speedups(members, OURS, over), default=None) for over in (BASELINE, BEST_PEER))
+        worst = (min(_speedups(members, OURS, over), default=None) for over in (baseline, BEST_PEER))
         table.add_row(group, *means, *(_cell(speedup, ".2f") for speedup in worst))
     return table
 

@@ -1,4 +1,4 @@
-"""The benchmark's shapes, by suite and group. A shape is (M, N, K), or (batch, M, N, K)."""
+"""The benchmark's shapes, by suite and group. A shape is (M, N, K), (batch, M, N, K), or that of a `Mixture`."""
 
 from __future__ import annotations
 
@@ -10,6 +10,9 @@ _LLAMA_70B = _GATE_UP_70B, _DOWN_70B = (57344, 8192), (8192, 28672)
 _LLAMA_PREFILL = _QKV, _GATE_UP, _DOWN, _DOWN_70B
 _DEEPSEEK_DECODE = (2112, 7168), (24576, 1536), (7168, 16384), (4096, 7168)
 _DEEPSEEK = *_DEEPSEEK_DECODE, (32768, 512), (7168, 2048)
+
+# Mixtures, as (experts, experts a token, width, hidden size): Qwen3-30B-A3B, Mixtral-8x7B, an eighth of DeepSeek-V3.
+_MIXTURES = (128, 8, 768, 2048), (8, 2, 14336, 4096), (256, 8, 256, 7168)
 
 
 def _rows(counts: tuple[int, ...], layers: tuple[Shape, ...]) -> list[Shape]:
@@ -44,5 +47,10 @@ SHAPES: dict[str, dict[str, list[Shape]]] = {
             (32, 2048, 2048, 128),
             (8, 1024, 1024, 1024),
         ],
+    },
+    "moe": {
+        f"{name}, M = {m}": [(bits, experts, k, m, *sizes) for experts, k, *sizes in _MIXTURES]
+        for name, bits in (("bf16", 16), ("fp8", 8), ("int4", 4))
+        for m in (1, 16, 128, 4096)
     },
 }

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from warploom.cli import bench
+from warploom.cli import bench, problems
 from warploom.cli.selftest.cases import PRODUCTS, Case, Trial, every_case
 from warploom.cli.selftest.worker import JobFailed, Worker
 from warploom.codegen import toolchain
@@ -74,4 +74,7 @@ def _measure(case: Case) -> dict[str, Any]:
     trial = Trial(case, "cuda")
     error, sets = trial.verify(), timing.sets_needed(sum(operand.nbytes for operand in trial.operands))
     calls = {"us": trial.ours, "torch_us": trial.in_torch(trial.dtype)}
-    return {"error": error, **timing.compare({name: bench.rotating(call, sets) for name, call in calls.items()}, sets)}
+    return {
+        "error": error,
+        **timing.compare({name: problems.rotating(call, sets) for name, call in calls.items()}, sets),
+    }
