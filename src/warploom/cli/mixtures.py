@@ -32,7 +32,9 @@ class Mixture(Problem):
         if kind := KINDS[self.w_bits]:
             self.weights = [wl.quantize(weight, kind) for weight in self.weights]
         best = (random(tokens, experts).topk(chosen) for _ in range(ROUTINGS))
-        self.routings = [{"expert_ids": ids.int(), "expert_weights": scores.softmax(-1)} for scores, ids in best]
+        self.routings: list[dict[str, Any]] = [
+            {"expert_ids": ids.int(), "expert_weights": scores.softmax(-1)} for scores, ids in best
+        ]
 
     @property
     def sets(self) -> int:

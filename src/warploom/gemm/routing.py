@@ -7,43 +7,47 @@ from dataclasses import dataclass
 from warploom.dtypes import float32, int32
 from warploom.lang.values import Int, RegisterTensor, cdiv
 from warploom.lang.views import GlobalTensor
+from warploom.layout import spatial
 from warploom.pipeline.groups import ENTRY
 from warploom.runtime.script import Script
+
+SORTERS = 512  # threads, which take a token each at a time
 
 
 @dataclass
 class SortSlots(Script):
-    """A stable sort of `ids`, [tokens, k], which leaves out those that name no expert. A block places one expert's.
+    """Sorts `ids`, [tokens, k], and leaves out those that name no expert. A block places one expert's.
 
     Sorted row `r` is token `sources[r]`, slot `[t, j]` goes to row `places[t, j]`, and an expert's rows end at `ends`.
+    Within an expert, all that one thread finds lie together: that order is fixed too, and takes a single scan.
     """
 
     k: int
-    each: int  # slots that a thread takes at a time
 
     def __call__(self, ids: GlobalTensor, ends: GlobalTensor, sources: GlobalTensor, places: GlobalTensor) -> None:
-        self.attrs.blocks, self.attrs.warps = ends.shape[0], 256 // self.target.warp_size
-        expert, slots, chunk = self.blockIdx.x, ids.shape[0] * self.k, 256 * self.each
-        places = self.global_view(places.pointer, shape=[slots])
+        self.attrs.blocks, self.attrs.warps = ends.shape[0], SORTERS // self.target.warp_size
+        expert, tokens, shape = self.blockIdx.x, ids.shape[0], [SORTERS, self.k]
 
         def read(first: Int) -> RegisterTensor:
-            slot = first + self.arange(chunk)
-            return self.gather(ids, [slot // self.k, slot % self.k], fill=-1)
+            chosen = self.load_global(ids, offsets=[first, 0], shape=shape, fill=-1)
+            self.annotate_layout(chosen, spatial(SORTERS, 1).local(1, self.k))
+            return chosen
 
         self.allow_next_kernel()
         self.wait_for_previous_kernel()
-        earlier = self.register_tensor(dtype=int32, shape=[chunk], init=0)
-        for first in range(0, slots, chunk):
+        earlier, found = (self.register_tensor(dtype=int32, shape=[SORTERS, 1], init=0) for _ in (0, 1))
+        for first in self.range(0, tokens, SORTERS, unroll=2):
             chosen = read(first)
-            earlier += ((chosen >= 0) & (chosen < expert)).to(int32)
-        end = self.sum(earlier).item()
-        for first in range(0, slots, chunk):
-            mine = read(first) == expert
-            rows = end + self.cumsum(mine.to(int32), exclusive=True)
-            self.scatter(sources, (first + self.arange(chunk)) // self.k, [rows], mask=mine)
-            self.scatter(places, rows, [first + self.arange(chunk)], mask=mine)
-            end += self.sum(mine.to(int32)).item()
-        self.store_global(ends, self.register_tensor(dtype=int32, shape=[1], init=end), offsets=[expert])
+            earlier += self.sum(((chosen >= 0) & (chosen < expert)).to(int32), dim=1, keepdim=True)
+            found += self.sum((chosen == expert).to(int32), dim=1, keepdim=True)
+        place = self.sum(earlier) + self.cumsum(found, dim=0, exclusive=True)
+        self.scatter(ends, place + found, [expert + 0 * place], mask=self.arange(SORTERS)[:, None] == SORTERS - 1)
+        for first in self.range(0, tokens, SORTERS, unroll=2):
+            mine, token = read(first) == expert, first + self.arange(SORTERS)[:, None]
+            for j in self.static_range(self.k):
+                self.scatter(sources, token, [place], mask=mine[:, j : j + 1])
+                self.store_global(places, place, offsets=[first, j], mask=mine[:, j : j + 1])
+                place += mine[:, j : j + 1].to(int32)
 
 
 @dataclass

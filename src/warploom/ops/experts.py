@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -16,15 +17,16 @@ from warploom.gemm.formats.packed import ArrangeActivations
 from warploom.gemm.loops.base import Plan
 from warploom.gemm.routing import ListTiles, SortSlots, WeightedSum
 from warploom.ops import checks
+from warploom.ops.checks import Footprint
 from warploom.ops.fused import EPILOGUES, PARTS, Composite, Projection, Setting, padded, weight_schema
 from warploom.pipeline.epilogue import GATES
-from warploom.pipeline.groups import ENTRY, Routing
+from warploom.pipeline.groups import ENTRY, LINE, Routing
 from warploom.runtime.program import Step, Temporary, View
 
 MOST_REPEATS = 0.04  # the share of slots whose expert is read a second time, at which a sort costs as much
-FEW_SLOTS = 2048
 
 _list, _sort, _sum, _arrange = cache(ListTiles), cache(SortSlots), cache(WeightedSum), ArrangeActivations()
+_routing: Any = Routing  # of views
 
 
 def _integers(*shape: Any) -> View:
@@ -38,6 +40,16 @@ def _by_rows(x: View) -> tuple[list[Step], View]:
         return [], x
     copy = padded(x.dtype, *x.shape)
     return [Step(_arrange, x, None, copy)], copy
+
+
+def _as_lines(weights: View) -> View | None:
+    """As `Routing.upcoming`, if each expert's bytes lie together."""
+    size = math.prod(weights.shape[1:])
+    span = Footprint(weights.shape[1:], weights.strides[1:], 1).span
+    lines, rest = divmod(size * weights.dtype.itemsize, 4 * LINE)
+    if not size == span == weights.strides[0] or rest or weights.remainder:
+        return None
+    return View(weights.source, torch.uint32, (weights.shape[0], lines, LINE), (lines * LINE, LINE, 1))
 
 
 class GroupedLinear(Composite):
@@ -67,7 +79,7 @@ class GroupedLinear(Composite):
         *parts, offsets, out, kind, activation, epilogue, clear = rest
         (copying, x), tiles = _by_rows(x), _integers(x.shape[0] + 1, ENTRY)
         weights = Projection(kind, parts, stacked=True)
-        layer = weights.pieces(x, out, activation, then=EPILOGUES[epilogue], routing=Routing(tiles)).layer(*setting)
+        layer = weights.pieces(x, out, activation, then=EPILOGUES[epilogue], routing=_routing(tiles)).layer(*setting)
 
         def first(plan: Plan) -> list[Step]:
             return [*copying, Step(_list(offsets.shape[0], (plan.tiling.m,), clear), offsets, out, tiles, None)]
@@ -122,17 +134,14 @@ class Moe(Composite):
         ends, sources, places = _integers(experts), _integers(slots), _integers(tokens, k)
         tables = [_integers(slots + 1, ENTRY) for _ in range(2)]
 
-        def sort(each: int, *plans: Plan) -> list[Step]:
+        def sort(*plans: Plan) -> list[Step]:
             listing = _list(experts, tuple(plan.tiling.m for plan in plans))
-            return [*copying, Step(_sort(k, each), ids, ends, sources, places), Step(listing, ends, rows, *tables)]
+            return [*copying, Step(_sort(k), ids, ends, sources, places), Step(listing, ends, rows, *tables)]
 
-        in_order = layers(Routing(tables[0], sources), Routing(tables[1]), places)
+        unsorted = layers(_routing(ids=ids, upcoming=_as_lines(down.parts[0])), _routing(ids=ids), None)
         ways = [
-            Way(
-                layers(Routing(ids=ids), Routing(ids=ids), None), lambda *_: copying, 1 + 2 * MOST_REPEATS * experts / k
-            ),
-            Way(in_order, partial(sort, 4), FEW_SLOTS / k),
-            Way(in_order, partial(sort, 16)),
+            Way(unsorted, lambda *_: copying, 1 + 2 * MOST_REPEATS * experts / k),
+            Way(layers(_routing(tables[0], sources), _routing(tables[1]), places), sort),
         ]
         return Chain(*(way for way in ways if not isinstance(tokens, int) or tokens <= way.most_rows))
 
