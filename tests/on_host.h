@@ -31,6 +31,12 @@ static unsigned __builtin_amdgcn_ds_bpermute(int byte, unsigned word) {
   return word;
 }
 
+static unsigned __builtin_amdgcn_perm(unsigned high, unsigned low, unsigned selectors) {
+  unsigned bytes[] = {low, high}, word = 0;
+  for (int shift = 0; shift < 32; shift += 8) word |= unsigned(((unsigned char*)bytes)[selectors >> shift & 7]) << shift;
+  return word;
+}
+
 struct HostBuffer { char* base; unsigned bytes; };
 #define __builtin_amdgcn_make_buffer_rsrc(base, stride, bytes, flags) HostBuffer{base, bytes}
 #define HOST_BUFFER_LOAD(T, buffer, offset) (unsigned(offset) < buffer.bytes ? *(T*)(buffer.base + (offset)) : T(0))

@@ -18,6 +18,7 @@ _FLAGS = (
     *("-x", "hip", "--offload-device-only", "--no-gpu-bundle-output", "-nogpulib", "-nogpuinc", "-nostdinc"),
     *("-O3", "-std=c++17", "-mcode-object-version=5"),
     "-fno-strict-aliasing",  # one memory is read under many types
+    "-fno-slp-vectorize",  # it pairs sums that lie apart, and spends more on moving them than the pairs save
     "-fuse-cuid=none",  # the same source gives the same bytes
 )
 

@@ -117,15 +117,28 @@ def join_halves(c: Writer) -> str:
     return _ptx(c, "join", "u32", "u16 low, u16 high", "mov.b32 %0, {%1, %2};", '"h"(low), "h"(high)')
 
 
+def _bfloat16_pairs(c: Writer, name: str, operator: Operator) -> str:
+    """Through fp32, and rounded with integers. Unlike a conversion, this need not test for NaN: one that comes of such
+    operands has no low bits to carry."""
+    return c.define(
+        name,
+        "DEVICE u32 $name(u32 a, u32 b) {\n"
+        "  auto wide = [](u32 x) { return bit_cast<vector<float, 2>>(u32x2{x << 16, x & 0xffff0000}); };\n"
+        f"  u32x2 bits = bit_cast<u32x2>(wide(a) {operator.symbol} wide(b));\n"
+        "  auto round = [](u32 x) { return x + 0x7fff + (x >> 16 & 1); };\n"
+        "  return __builtin_amdgcn_perm(round(bits.y), round(bits.x), 0x07060302);\n}",
+    )
+
+
 def pair_operation(c: Writer, operator: Operator, dtype: DataType) -> str | None:
-    """The function that applies an operator to both halves of words of 16-bit floats, if one instruction does that."""
+    """The function that applies an operator to both halves of words of 16-bit floats, if that beats doing each."""
     if operator not in (op.ADD, op.SUB, op.MUL, op.FMA) or dtype not in (t.float16, t.bfloat16):
         return None
     name, names = f"{operator.name}_{dtype}x2", "abc" if operator is op.FMA else "ab"
     parameters = ", ".join(f"u32 {x}" for x in names)
     if c.target.vendor == "amd":
-        if dtype is t.bfloat16:
-            return None
+        if dtype is t.bfloat16:  # gfx950 rounds in hardware
+            return None if operator is op.FMA or c.target.name == "gfx950" else _bfloat16_pairs(c, name, operator)
         pairs = [f"bit_cast<vector<_Float16, 2>>({x})" for x in names]
         value = (
             f"__builtin_elementwise_fma({', '.join(pairs)})"
