@@ -183,3 +183,18 @@ def test_stages_leave_room_for_the_compilers_scratch(target):
     built = simulation.launched[0]
     assert torch.equal(out, (x + x.mT).sum(0))
     assert built.kernel.conversions and 0 <= built.target.shared_bytes - built.shared_bytes < out.nbytes
+
+
+def test_a_load_may_convert_its_values(machine):
+    def body(self, x_ptr: ~wl.int8, out_ptr: ~wl.float32):
+        self.begin()
+        x = self.global_view(x_ptr, shape=[48, 64])
+        total = self.register_tensor(dtype=wl.float32, shape=[16, 64], init=0)
+        for (tile,) in pipelined(
+            3, Load(x, [16, 64], lambda step: [16 * step, 0], convert=lambda codes: codes.to(wl.float32) / 2)
+        ):
+            total = total + self.load_shared(tile)
+        self.write(out_ptr, total)
+
+    x = torch.arange(48 * 64).to(torch.int8).view(3, 16, 64)
+    assert torch.equal(machine.result(body, x, shape=(16, 64), dtype=torch.float32), x.sum(0) / 2)

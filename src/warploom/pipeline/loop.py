@@ -13,6 +13,7 @@ from warploom.lang.context import axis_of, builder, constant_int
 from warploom.lang.memory import fit_stages
 from warploom.lang.values import Int, RegisterTensor
 from warploom.lang.views import GlobalTensor, SharedTensor
+from warploom.pipeline.relay import Convert, Leg, Relay
 from warploom.pipeline.ring import Ring
 
 Tiles = list[SharedTensor]
@@ -31,6 +32,7 @@ class Load(NamedTuple):
 
     `rows` chooses its rows, as in `load_global`: a tile of indices, or a function from the step to one. With a
     `PageTable`, `offsets` and `dims` leave out the axis of pages, and the offset of the rows counts along the sequence.
+    `convert` changes each value on its way, which sends all of the loop's loads through registers.
     """
 
     view: GlobalTensor
@@ -38,6 +40,7 @@ class Load(NamedTuple):
     offsets: Callable[[Int], Sequence[Int]]
     dims: Sequence[int] | None = None
     rows: RegisterTensor | Callable[[Int], RegisterTensor] | PageTable | None = None
+    convert: Convert | None = None
 
 
 def pipelined(steps: Int, *loads: Load, stages: int = 4, dependent: bool = False, tma: bool = True) -> Iterator[Tiles]:
@@ -62,11 +65,14 @@ class _Operand(Class):
         self.load, self.source, self.turned = load, view, load.rows is None and view.contiguous_axis == dims[0]
         self.dims = dims[::-1] if self.turned else dims
         self.shape = list(shape[::-1] if self.turned else shape)
-        self.nbytes = math.prod(shape) * view.dtype.nbytes
+        self.dtype = view.dtype
+        if load.convert:
+            self.dtype = load.convert(self.register_tensor(dtype=view.dtype, shape=self.shape)).dtype
+        self.nbytes = math.prod(shape) * self.dtype.nbytes
         whole_pieces = self.shape[1] * view.dtype.nbytes % 16 == 0
-        self.aligned = view.aligned and view.contiguous_axis == self.dims[-1] and whole_pieces
+        self.copyable = view.aligned and view.contiguous_axis == self.dims[-1] and whole_pieces and not load.convert
         described = can_describe(builder().kernel, view.window([0] * len(view.shape), self.shape, self.dims))
-        self.suits_tma = self.aligned and view.suits_tma and described and self.nbytes % 128 == 0 and load.rows is None
+        self.suits_tma = self.copyable and view.suits_tma and described and self.nbytes % 128 == 0 and load.rows is None
 
     def as_declared(self, tile: SharedTensor) -> SharedTensor:
         return tile.transpose() if self.turned else tile
@@ -99,7 +105,7 @@ class _Loop(Class):
         if not operands:
             raise CompileError("a pipelined loop needs at least one `Load`")
         self.steps, self.operands, self.dependent = steps, operands, dependent
-        copyable = self.target.has("cp.async") and all(operand.aligned for operand in operands)
+        copyable = self.target.has("cp.async") and all(operand.copyable for operand in operands)
         whole_warps = self.num_threads % self.target.warp_size == 0
         self.bulk = tma and whole_warps and self.target.has("tma") and all(operand.suits_tma for operand in operands)
         stage_bytes = sum(operand.nbytes for operand in operands) + BARRIER_BYTES * self.bulk
@@ -110,11 +116,9 @@ class _Loop(Class):
     def run(self) -> Iterator[Tiles]:
         if self.bulk:
             ring = Ring(self.stages, self.num_threads // self.target.warp_size)
-            self.tiles = [ring.tiles(operand.source.dtype, operand.shape) for operand in self.operands]
+            self.tiles = [ring.tiles(operand.dtype, operand.shape) for operand in self.operands]
         else:
-            self.tiles = [
-                self.shared_tensor(dtype=o.source.dtype, shape=[self.stages, *o.shape]) for o in self.operands
-            ]
+            self.tiles = [self.shared_tensor(dtype=o.dtype, shape=[self.stages, *o.shape]) for o in self.operands]
         if self.dependent:
             self._follow_previous_kernel()
         self.fence.proxy_async()  # the memory may just have held other tiles
@@ -192,17 +196,6 @@ class _Loop(Class):
             self.gemm_wait(0)
 
     def _through_registers(self) -> Iterator[Tiles]:
-        """The next step's loads are issued before this step's work, and not looked at until after it."""
-        staged = [self.load_global(shape=operand.shape, **operand.place(0)) for operand in self.operands]
-        for step in range(self.steps):
-            stage = step % self.stages
-            for (_, tile), values in zip(self._stage(stage), staged, strict=True):
-                self.store_shared(tile, values)
-            self.sync()
-            if step + 1 < self.steps:
-                for operand, values in zip(self.operands, staged, strict=True):
-                    self.load_global(out=values, **operand.place(step + 1))
+        legs = [Leg(tiles, o.place, o.load.convert) for o, tiles in zip(self.operands, self.tiles, strict=True)]
+        for stage in Relay(self.steps, legs):
             yield self._consumed(stage)
-            self.gemm_wait(0)
-            if self.stages == 1:
-                self.sync()
