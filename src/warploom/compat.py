@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from warploom.errors import ArgumentError
-from warploom.gemm.flatmm import TILE_N, Flatmm
+from warploom.gemm.flatmm import Flatmm, flatmm_tile
 from warploom.gemm.problem import Operand
-from warploom.lang.values import cdiv
 from warploom.ops import checks, matmul
 from warploom.quant.fp8 import BLOCK
 from warploom.runtime.arguments import check_tensor, common_device, target_of
@@ -50,9 +49,8 @@ def flatmm_a8w8_blockscale(xq: Tensor, wq: Tensor, x_scale: Tensor, w_scale: Ten
     checks.check_packed("out", out, [torch.float16], (m, n))
     checks.check_all_apart(operands, out)
     if out.numel():
-        # Tall tiles read the weights fewer times, but every multiprocessor should get one.
-        tile_m = next((rows for rows in (64, 32) if m > rows // 2 and cdiv(m, rows) * n // TILE_N >= target.sms), 16)
-        _flatmm_kernel(tile_m)(Operand._make((xq, x_scale)), Operand._make((wq.view(n, k), w_scale)), out)
+        kernel = _flatmm_kernel(*flatmm_tile(m, n, target))
+        kernel(Operand._make((xq, x_scale, None)), Operand._make((wq.view(n, k), w_scale, None)), out)
     return out
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import re
 from dataclasses import dataclass
 
 import pytest
@@ -111,6 +112,24 @@ def test_each_type_has_its_own_mfma(machine, dtype, instruction):
     built = product.built(machine.target)
     assert f"v_mfma_{instruction}" in disassemble(built.build(), built.target)
     assert {conflicts.ways for conflicts in bank_conflicts(built.kernel)} == {1}
+
+
+@on("gfx950")
+@pytest.mark.parametrize(
+    ("dtype", "k", "form", "instruction"),
+    [
+        ("float16", 64, "ss", "f32_16x16x32_f16 "),
+        ("float16", 48, "ss", "f32_16x16x16_f16 "),
+        ("bfloat16", 64, "rs", "f32_16x16x32_bf16 "),
+        ("int8", 64, "sr", "i32_16x16x64_i8 "),
+        ("float8_e4m3fn", 128, "rr", r"f32_16x16x128_f8f6f4 [^c]*$"),
+        ("float8_e5m2", 128, "ss", "f32_16x16x128_f8f6f4 .* cbsz:1 blgp:1"),
+    ],
+)
+def test_gfx950_has_deeper_shapes_where_they_divide_k(machine, dtype, k, form, instruction):
+    product = Product(k=k, form=form, dtype=getattr(torch, dtype))
+    product.check(machine)
+    assert re.search(f"v_mfma_{instruction}", product.built(machine.target).build().listing, re.MULTILINE)
 
 
 @on(*(name for name in TARGETS if name not in MAIN_TARGETS))

@@ -1,6 +1,7 @@
 """AMD's instructions. The layouts are checked against the output of AMD's Matrix Instruction Calculator."""
 
 import json
+import operator
 import re
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from machines import on, script
 import warploom as wl
 from warploom import float16, int32, int64
 from warploom.compiler.banks import bank_conflicts
-from warploom.isa.mfma import amd_atom
+from warploom.isa.mfma import amd_atom, deep_atom
 from warploom.layout.banks import conflict_ways
 from warploom.layout.shared import default_shared_layout, row_major
 from warploom.targets import find_target
@@ -38,6 +39,53 @@ def test_every_element_is_where_amd_says(architecture, dtype):
         lane, register, part = np.moveaxis(VENDOR["maps"][entry[operand]], -1, 0)
         assert layout.shape == lane.shape
         assert np.array_equal(layout.table[:, lane, register * (32 // bits) + part], np.indices(lane.shape))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "depth", "run"),
+    [(wl.float16, 32, 8), (wl.bfloat16, 32, 8), (wl.int8, 64, 16), (wl.float8_e4m3fn, 128, 16)],
+    ids=str,
+)
+def test_the_deep_shapes_are_as_composable_kernel_has_them(dtype, depth, run):
+    """The calculator has no gfx950. See `mfma_type` in AMD's xdlops_gemm.hpp, and the tables in mx_mfma_op.hpp."""
+    atom = deep_atom(find_target("gfx950"), dtype, chained=False)
+    lane, element = np.indices((64, depth // 4))
+    k = element // run * 4 * run + lane // 16 * run + element % run
+    assert np.array_equal(atom.a.table, [lane % 16, k]) and np.array_equal(atom.b.table, [k, lane % 16])
+    assert atom.c == amd_atom(find_target("gfx942"), float16).c
+
+
+@on("gfx950")
+def test_a_sum_feeds_a_deep_product_from_where_it_is(machine):
+    def body(self, x_ptr: ~float16, out_ptr: ~float16):
+        self.begin(warps=1)
+        x = self.read(x_ptr, 32, 32)
+        square = self.dot(self.read(x_ptr, 32, 32), self.read(x_ptr, 32, 32))
+        self.write(out_ptr, self.dot(square.to(float16), x))
+
+    x = torch.randint(-1, 2, (32, 32), generator=torch.Generator().manual_seed(0)).half()
+    assert torch.equal(machine.result(body, x, shape=(32, 32), dtype=x.dtype), x @ x @ x)
+    built = script(body).compile(x, x, target="gfx950")
+    assert built.shared_bytes == 0 and set(re.findall(r"v_mfma\w+", built.build().listing)) == {
+        "v_mfma_f32_16x16x32_f16"
+    }
+
+
+@on("host")
+@pytest.mark.parametrize("operation", [operator.add, operator.sub, operator.mul])
+def test_pairs_of_bfloat16_round_as_torch_does(machine, operation):
+    def body(self, a_ptr: ~wl.bfloat16, b_ptr: ~wl.bfloat16, out_ptr: ~wl.bfloat16):
+        self.begin(warps=1, blocks=128)
+        a, b, out = (self.global_view(pointer, shape=[1 << 16]) for pointer in (a_ptr, b_ptr, out_ptr))
+        first = self.blockIdx.x * 512
+        left, right = (self.load_global(view, offsets=[first], shape=[512]) for view in (a, b))
+        self.store_global(out, operation(left, right), offsets=[first])
+
+    bits, nearby = torch.arange(1 << 16), torch.randint(-999, 999, (1 << 16,), generator=torch.manual_seed(0))
+    a, b = (x.to(torch.int16).view(torch.bfloat16) for x in (bits, bits + nearby))
+    assert "amdgcn_perm" in script(body).compile(a, b, a, target="gfx942").source
+    out = machine.result(body, a, b, shape=a.shape, dtype=a.dtype)
+    torch.testing.assert_close(out, operation(a, b), rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize(("target", "ways"), [("gfx942", [2, 4, 4]), ("gfx950", [2, 4, 8])])

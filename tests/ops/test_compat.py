@@ -11,6 +11,7 @@ from library import assert_matches, assert_sound
 
 import warploom as wl
 from warploom.compiler.banks import bank_conflicts
+from warploom.gemm.flatmm import flatmm_tile
 from warploom.runtime.arguments import target_of
 
 SHUFFLE = json.loads((Path(__file__).parents[1] / "data" / "isa" / "flatmm_shuffle.json").read_text())
@@ -71,13 +72,24 @@ def test_flatmm(device, shape):
     assert torch.equal(guards.guarded(wl.compat.flatmm_a8w8_blockscale, *arguments[:-1], out=arguments[-1]), expected)
 
 
-@pytest.mark.parametrize("m", [1, 20, 70])
-def test_flatmm_is_one_kernel_on_the_fp8_matrix_cores(m):
-    with wl.simulate("gfx942", sms=4) as simulation:
-        (xq, wq, *rest), _ = flatmm_case(m, 256, 128)
-        wl.compat.flatmm_a8w8_blockscale(xq, wq.view(2, -1), *rest)
+@pytest.mark.parametrize(
+    ("target", "m", "sms", "tile"),
+    [
+        ("gfx942", 1, 6, (16, 64)),
+        ("gfx942", 20, 6, (32, 64)),
+        ("gfx942", 40, 6, (64, 64)),
+        ("gfx942", 70, 6, (64, 128)),
+        ("gfx942", 70, 3, (128, 128)),
+        *((target, 70, 2, (128, 256)) for target in ("gfx90a", "gfx942", "gfx950")),
+    ],
+)
+def test_flatmm_is_one_kernel_with_the_largest_tile_that_fills_the_chip(target, m, sms, tile):
+    with wl.simulate(target, sms=sms) as simulation:
+        (xq, wq, *rest), expected = flatmm_case(m, 384, 256)
+        assert torch.equal(wl.compat.flatmm_a8w8_blockscale(xq, wq.view(2, -1), *rest), expected)
     (built,) = simulation.launched
-    assert_sound(built, "fp8_fp8")
+    assert flatmm_tile(m, 384, built.target) == tile
+    assert_sound(built, {"gfx90a": "f16", "gfx942": "fp8_fp8", "gfx950": "f8f6f4"}[target])
     assert all(access.ways == 1 for access in bank_conflicts(built.kernel))
 
 

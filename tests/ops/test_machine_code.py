@@ -48,6 +48,7 @@ ADA = AMPERE | {"8-bit": r"\bQMMA", "narrow": r"\b[HQ]MMA"}
 BLACKWELL = AMPERE | {"16-bit": "UTCHMMA", "8-bit": "UTCQMMA"}
 CDNA2 = dict.fromkeys(AMPERE, r"v_mfma_f32_16x16x16_?f16")
 CDNA3 = CDNA2 | {"8-bit": r"v_mfma_f32_16x16x32_fp8", "narrow": "v_mfma"}
+CDNA4 = dict.fromkeys(AMPERE, "v_mfma_f32_16x16x32_f16") | {"8-bit": "v_mfma_f32_16x16x128_f8f6f4"}
 INSTRUCTIONS = {
     "sm_80": AMPERE,
     "sm_86": AMPERE,
@@ -61,7 +62,7 @@ INSTRUCTIONS = {
     "sm_121": ADA,
     "gfx90a": CDNA2,
     "gfx942": CDNA3,
-    "gfx950": CDNA3,
+    "gfx950": CDNA4,
 }
 CASES = [(t, call) for t in TARGETS for call in (CALLS if t in MAIN_TARGETS else ("dense", "int4 decode", "fp8"))]
 

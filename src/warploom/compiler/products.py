@@ -23,7 +23,7 @@ from warploom.ir.memory import SharedMemory, Window
 from warploom.ir.tiles import Gemm, Tile
 from warploom.isa import descriptors, wgmma
 from warploom.isa.descriptors import Descriptor
-from warploom.isa.mfma import amd_atom
+from warploom.isa.mfma import amd_atom, deep_atom
 from warploom.isa.mma import PTX_TYPES, Atom, Mma, nvidia_atom, operand_a
 from warploom.layout.register import Digit, RegisterLayout, local, replicated, spatial
 from warploom.targets import Target
@@ -174,6 +174,8 @@ def _warp_plan(op: Gemm, target: Target) -> WarpPlan:
     run_bytes = (atom.a.registers[0].size if atom.a.registers else 1) * dtype.nbytes
     repacked = dtype.bits == 8 or not any(isinstance(operand, Tile) for operand in (op.a, op.b))
     pack = math.gcd(k // atom_k, (4 if target.has("ldmatrix") else 16) // run_bytes) if repacked else 1
+    if (deep := deep_atom(target, dtype, chained=not repacked)) and k % deep.a.shape[1] == 0:
+        atom, pack = deep, 1
 
     warps = op.group.size // target.warp_size
     over_batch = [math.gcd(warps, size) for size in batch]

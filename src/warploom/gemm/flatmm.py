@@ -8,14 +8,24 @@ from __future__ import annotations
 
 from warploom.dtypes import float32
 from warploom.gemm.problem import Operand
-from warploom.lang.values import Int, RegisterTensor
+from warploom.lang.values import Int, RegisterTensor, cdiv
 from warploom.lang.views import GlobalTensor
 from warploom.pipeline import Load, Tiles, pipelined
 from warploom.quant.fp8 import BLOCK
 from warploom.runtime.script import Script
+from warploom.targets import Target
 
 PATCH = 16  # the weights are a row-major grid of row-major patches, each this many values square
-TILE_N = 64
+TILES = (64, 64), (32, 64), (16, 64)
+CDNA_TILES = (128, 256), (128, 128), (64, 128)  # a wave has twice the registers of a warp
+
+
+def flatmm_tile(m: int, n: int, target: Target) -> tuple[int, int]:
+    """Large tiles read the operands fewer times, but each multiprocessor should get one that is over half full."""
+    for rows, columns in CDNA_TILES * (target.vendor == "amd") + TILES:
+        if m > rows // 2 and n > columns // 2 and cdiv(m, rows) * cdiv(n, columns) >= target.sms:
+            break
+    return rows, columns
 
 
 class Flatmm(Script):
@@ -23,29 +33,37 @@ class Flatmm(Script):
 
     strict = True
 
-    def __init__(self, tile_m: int) -> None:
-        self.tile_m = tile_m
+    def __init__(self, tile_m: int, tile_n: int) -> None:
+        self.tile_m, self.tile_n = tile_m, tile_n
 
     def __call__(self, x: Operand, w: Operand, out: GlobalTensor) -> None:
         assert x.scales is not None and w.scales is not None
-        n, k = out.shape[1], x.values.shape[1]
-        job = Tiles(out.shape, (self.tile_m, TILE_N), k // BLOCK, swap=True).first()
-        self.attrs.warps, self.attrs.tensor_memory = 4, False
-        patches = self.global_view(w.values.pointer, shape=[n // PATCH, k // PATCH, PATCH, PATCH])
+        (n, k), pitch, x_scales, w_scales = w.values.shape, w.values.strides[0], x.scales, w.scales
+        height, width, blocks = self.tile_m, self.tile_n, cdiv(self.tile_n, BLOCK)
+        job = Tiles(out.shape, (height, width), k // BLOCK, swap=True).first()
+        self.attrs.warps, self.attrs.tensor_memory = 8 if width >= BLOCK else 4, False
+        patches = self.global_view(
+            w.values.pointer, shape=[n // PATCH, k // PATCH, PATCH, PATCH], strides=[PATCH * pitch, PATCH**2, PATCH, 1]
+        )
 
-        def weights(block: Int) -> RegisterTensor:
+        def fetch(block: Int) -> tuple[RegisterTensor, RegisterTensor, RegisterTensor]:
             offsets = [job.column // PATCH, block * (BLOCK // PATCH), 0, 0]
-            shape = [TILE_N // PATCH, PATCH, BLOCK // PATCH, PATCH]
-            return self.load_global(patches, offsets=offsets, shape=shape, dims=[0, 2, 1, 3]).reshape(TILE_N, BLOCK)
+            shape = [width // PATCH, PATCH, BLOCK // PATCH, PATCH]
+            return (
+                self.load_global(patches, offsets=offsets, shape=shape, dims=[0, 2, 1, 3]).reshape(width, BLOCK),
+                self.load_global(x_scales, offsets=[block, job.row], shape=[height], dims=[1]),
+                self.load_global(w_scales, offsets=[block, job.column // BLOCK], shape=[blocks], dims=[1]),
+            )
 
-        total = self.register_tensor(dtype=float32, shape=[self.tile_m, TILE_N], init=0)
-        product = self.register_tensor(dtype=float32, shape=total.shape)
+        total = self.register_tensor(dtype=float32, shape=[height, blocks, width // blocks], init=0)
+        product = self.register_tensor(dtype=float32, shape=[height, width])
         self.wait_for_previous_kernel()
-        upcoming, rows = weights(0), Load(x.values, [self.tile_m, BLOCK], lambda step: [job.row, step * BLOCK])
+        next_weights, next_of_x, next_of_w = fetch(0)
+        rows = Load(x.values, [height, BLOCK], lambda step: [job.row, step * BLOCK])
         for block, (x_tile,) in enumerate(pipelined(job.end, rows)):
-            scales = self.load_global(x.scales, offsets=[block, job.row], shape=[self.tile_m, 1], dims=[1, 0])
-            scales = scales * w.scales[block, job.column // BLOCK].item()
-            current, upcoming = upcoming, weights(block + 1)
-            self.gemm(x_tile, current.transpose(), product, accumulate=False, policy="column")
-            self.fma(product, scales, total, out=total)
-        self.store_global(out, total.to(out.dtype), offsets=[job.row, job.column])
+            weights, scales = next_weights, next_of_x.reshape(height, 1, 1) * next_of_w.reshape(blocks, 1)
+            if block + 1 < job.end:  # the branch also stops clang from putting these loads off
+                next_weights, next_of_x, next_of_w = fetch(block + 1)
+            self.gemm(x_tile, weights.transpose(), product, accumulate=False, policy="column")
+            self.fma(product.reshape(*total.shape), scales, total, out=total)
+        self.store_global(out, total.reshape(height, width).to(out.dtype), offsets=[job.row, job.column])

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from warploom import dtypes as t
 from warploom.dtypes import DataType
 from warploom.ir.core import Run
 from warploom.isa.machine import Writer
 from warploom.isa.mma import Atom, sum_type
-from warploom.layout.register import column_spatial, spatial
+from warploom.layout.register import column_spatial, local, spatial
 from warploom.targets import Target
 
 
 @dataclass(frozen=True)
 class Mfma(Atom):
     operand: str  # the C++ type in which the builtin takes a lane's share of a or b
+    modifiers: str = "0, 0, 0"
 
     def text(self, c: Writer, a: Run, b: Run, total: Run) -> str:
         word, out = "float" if self.dtype is t.float32 else "u32", "float" if sum_type(self.dtype).is_float else "int"
@@ -23,7 +24,7 @@ class Mfma(Atom):
         definition = (
             f"DEVICE void $name({out}* c, const {word}* a, const {word}* b) {{\n"
             f"  auto sum = bit_cast<vector<{out}, 4>>(pack<16>(c));\n"
-            f"  unpack(c, __builtin_amdgcn_{self.name}({a_bits}, {b_bits}, sum, 0, 0, 0));\n}}"
+            f"  unpack(c, __builtin_amdgcn_{self.name}({a_bits}, {b_bits}, sum, {self.modifiers}));\n}}"
         )
         return f"{c.define(self.name, definition)}({c(total)}, {c(a)}, {c(b)})"
 
@@ -50,3 +51,33 @@ def amd_atom(target: Target, dtype: DataType) -> Atom | None:
     else:
         atoms.append(_atom("i32_16x16x16i8", t.int8, 16, "int"))
     return next((atom for atom in atoms if atom.dtype is dtype), None)
+
+
+def deep_atom(target: Target, dtype: DataType, chained: bool) -> Atom | None:
+    """gfx950's instruction for two or four times as much of K. Any order of K will do, if both operands have it.
+
+    So a `chained` one takes the operands of two shallow instructions side by side, which is how a sum holds them.
+    """
+    if target.name != "gfx950" or dtype not in _DEEP:
+        return None
+    deep, shallow = _DEEP[dtype], amd_atom(target, dtype)
+    return _doubled(deep, shallow) if chained and shallow else deep
+
+
+def _doubled(atom: Mfma, half: Atom) -> Mfma:
+    return replace(atom, a=local(1, 2) * half.a, b=local(2, 1) * half.b)
+
+
+def _eight_bit(dtype: DataType, kind: int) -> Mfma:
+    """The operands' kinds are modifiers. With constant scales of 0, clang chooses the form that has no scales."""
+    half = _atom("scale_f32_16x16x128_f8f6f4", dtype, 64, "vector<int, 8>")
+    return replace(_doubled(half, half), modifiers=f"{kind}, {kind}, 0, 0, 0, 0")
+
+
+_DEEP = {
+    t.float16: _atom("f32_16x16x32_f16", t.float16, 32, "vector<_Float16, 8>"),
+    t.bfloat16: _atom("f32_16x16x32_bf16", t.bfloat16, 32, "vector<__bf16, 8>"),
+    t.int8: _atom("i32_16x16x64_i8", t.int8, 64, "vector<int, 4>"),
+    t.float8_e4m3fn: _eight_bit(t.float8_e4m3fn, 0),
+    t.float8_e5m2: _eight_bit(t.float8_e5m2, 1),
+}
