@@ -176,8 +176,23 @@ def test_warming_a_function_finds_the_kernels_of_every_count_of_tokens(monkeypat
         wl.moe(torch.empty(tokens, 72, dtype=HALF), gate_up, down, torch.empty(tokens, 2).int(), torch.empty(tokens, 2))
 
     with wl.simulate("sm_80") as simulation:
-        wl.warm_up(lambda: call(2))
+        wl.warm_up(lambda: (call(2), wl.matmul(gate_up, down)))
         with modes.precompile():
             for tokens in 3, 40, 5000:
                 call(tokens)
     assert wanted[1] <= wanted[0] and not simulation.launched
+
+
+@pytest.mark.parametrize("name", ["fused_linear", "residual_linear", "grouped_linear", "moe"])
+def test_opcheck(name):
+    x, ids, rest = integers(3, 16), torch.tensor([[0], [1], [1]]), [None] * 4
+    gate_up, down = [integers(2, 32, 16), *rest], [integers(2, 16, 16), *rest]
+    arguments = {
+        "fused_linear": (x, gate_up[0][0], *rest, "linear", "relu", True, None, None),
+        "residual_linear": (x, x, down[0][0], *rest, "linear", None, None, torch.float32),
+        "grouped_linear": (x, *down, torch.tensor([1, 2]).int(), "linear", None, None, True, None),
+        "moe": (x, ids, x[:, :1], *gate_up, *down, "linear", "linear", "relu", None),
+    }
+    with wl.simulate("sm_80", sms=2):
+        results = torch.library.opcheck(getattr(torch.ops.warploom, name).default, arguments[name])
+    assert set(results.values()) == {"SUCCESS"}

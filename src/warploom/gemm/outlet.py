@@ -57,7 +57,11 @@ class Outlet(Class):
         if self.way == "deferred":
             self.deferred.send_rest()
             self.deferred.put(
-                self.epilogue(scaled(sums, job, down, across), column, row, index), row, column, *job.batch, end=end
+                self.epilogue(scaled(sums, job, down, across), column, row, index),
+                row,
+                column,
+                (job.batch or [0])[0],
+                end,
             )
             return
         (rows, columns), (height, width), (m, n) = sums.shape, self.piece, out.shape[-2:]

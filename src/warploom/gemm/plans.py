@@ -113,7 +113,7 @@ class Layer:
         m = rounded(rows)
         if m not in self.choices:  # ranking for a whole octave at once costs little more than for one M
             counts = row_counts((m - 1).bit_length())
-            best = np.atleast_2d(self.microseconds(np.array(counts)[:, None])).argmin(axis=1)
+            best = np.broadcast_to(self.microseconds(np.array(counts)[:, None]).argmin(axis=-1), len(counts))
             self.choices.update(zip(counts, map(self.plans.__getitem__, best)))
         return self.winners.get(m) or self.choices[m]
 

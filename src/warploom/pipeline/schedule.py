@@ -67,10 +67,8 @@ class Job(NamedTuple):
         """What loads of the first operand take as `rows`, from `down` into the tile: None, unless they gather."""
         if self.group is None or self.group.sources is None:
             return None
-        _, first, end, sources = self.group
-        return _tiles.load_global(
-            _tiles.global_view(sources.pointer, shape=[end]), offsets=[first + down], shape=[count], fill=-1
-        )
+        sources = _tiles.global_view(self.group.sources.pointer, shape=[self.group.end])
+        return _tiles.load_global(sources, offsets=[self.group.row + down], shape=[count], fill=-1)
 
 
 class Tiles(Class):
