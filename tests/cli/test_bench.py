@@ -12,10 +12,12 @@ from warploom.cli.contenders import SUITES
 from warploom.cli.main import app
 from warploom.cli.problems import W4A16, Fp8, Problem, WrongResult
 from warploom.cli.results import BASELINE, Report, Result, baseline_of
+from warploom.cli.shapes import KINDS
 from warploom.runtime import timing
 
 SMALL = {"dense": (5, 72, 128), "w4a16": (5, 72, 256), "fp8": (4, 136, 256), "batched": (3, 20, 24, 32)}
 SMALL["moe"] = 4, 3, 2, 5, 128, 128
+SMALL |= dict.fromkeys(KINDS, (5, 72, 256))
 
 
 def invoke(*arguments):
@@ -80,7 +82,7 @@ def test_only_right_contenders_are_timed_and_each_set_is_other_memory(monkeypatc
 
 
 def test_selecting_shapes():
-    assert [len(bench.select([suite], ())) for suite in SUITES] == [23, 24, 22, 8, 36]
+    assert [len(bench.select([suite], ())) for suite in SUITES] == [23, 24, 22, 8, 36, *[12] * len(KINDS)]
     assert {(result.suite, result.shape[-3]) for result in bench.select((), [4, 197])} == {("fp8", 4), ("batched", 197)}
 
 

@@ -18,15 +18,16 @@ from torch import Tensor
 
 import warploom as wl
 from warploom.cli.mixtures import Mixture, by_torch, by_warploom
-from warploom.cli.problems import GROUP, W4A16, Batched, Fp8, Problem
+from warploom.cli.problems import GROUP, W4A16, Batched, Fp8, Problem, Stored
 from warploom.cli.results import BASELINE, OURS, baseline_of
+from warploom.cli.shapes import KINDS, Shape
 
 Contender = Callable[[Any], "partial[Tensor]"]
 
 
 @dataclass(frozen=True)
 class Suite:
-    problem: type[Problem]
+    problem: Callable[[Shape, str], Problem]
     ours: dict[str, Contender]
     vendor: dict[str, Contender]  # through torch; the first is the baseline, always the 16-bit product
     optional: dict[str, dict[str, Contender]] = field(default_factory=dict)  # by the module that they need
@@ -54,6 +55,14 @@ def _fp8(p: Fp8) -> partial[Tensor]:
 
 def _fp8_from_bf16(p: Fp8) -> partial[Tensor]:
     return partial(wl.linear, p.x, wl.quantize(p.w, "fp8"), out=p.output())
+
+
+def _stored(p: Stored) -> partial[Tensor]:
+    return partial(wl.linear, p.x, wl.load_weight(p.tensors, p.config), out=p.output())
+
+
+def _fp8_rows(p: Stored) -> partial[Tensor]:
+    return partial(wl.fp8_linear, p.x8, p.x_scale, p.tensors["weight"], p.tensors["weight_scale"], out=p.output())
 
 
 def _batched(p: Batched) -> partial[Tensor]:
@@ -85,6 +94,11 @@ def _cublas_batched(p: Batched) -> partial[Tensor]:
 
 def _scaled_mm(p: Fp8) -> partial[Tensor]:
     return partial(torch._scaled_mm, p.x8, p.w8.T, p.x_scale, p.w_scale.T, out_dtype=p.out_dtype, out=p.output())
+
+
+def _scaled_mm_rows(p: Stored, fast: bool) -> partial[Tensor]:
+    operands = p.x8, p.tensors["weight"].T, p.x_scale, p.tensors["weight_scale"].T
+    return partial(torch._scaled_mm, *operands, out_dtype=p.out_dtype, use_fast_accum=fast, out=p.output())
 
 
 def _deepgemm(p: Problem, pdl: bool) -> partial[Tensor]:
@@ -168,3 +182,8 @@ SUITES = {
     "batched": Suite(Batched, _ours(_batched), {BASELINE: _cublas_batched}, {"triton": {"triton": _triton}}),
     "moe": Suite(Mixture, {OURS: by_warploom}, {baseline_of("moe"): by_torch}),
 }
+SUITES |= {kind: Suite(partial(Stored, kind), _ours(_stored), {BASELINE: _cublas}) for kind in KINDS}
+SUITES["fp8_rowwise"].ours[f"{OURS}-product-alone"] = _fp8_rows
+SUITES["fp8_rowwise"].vendor.update(
+    {"scaled-mm": partial(_scaled_mm_rows, fast=False), "scaled-mm-fast": partial(_scaled_mm_rows, fast=True)}
+)

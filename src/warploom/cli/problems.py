@@ -140,6 +140,69 @@ class Fp8(Problem):
         return _dequantize_blocks(self.x8, self.x_scale, rows=1), _dequantize_blocks(self.w8, self.w_scale, rows=GROUP)
 
 
+class Stored(Problem):
+    """Random codes and scales of one kind, as the `tensors` and `config` of a compressed-tensors layer."""
+
+    def __init__(self, kind: str, shape: Shape, device: str) -> None:
+        super().__init__(shape, device)
+        self.w_bits = 4 if "fp4" in kind else 8
+        self._generator = torch.Generator(device).manual_seed(1)
+        element = "int" if "int8" in kind else "float"
+        weights = {"num_bits": self.w_bits, "type": element, "strategy": "channel"}
+        group = {"weights": weights, "format": f"{element}-quantized", "targets": ["Linear"]}
+        if self.w_bits == 4:
+            weights |= {"strategy": "group", "group_size": (block := 32 if kind == "mxfp4" else 16)}
+            group["format"] = f"{kind}-pack-quantized"
+            self._levels, self._scales = self._fp4(block)
+        elif kind == "int8":
+            weights |= {"strategy": "group", "group_size": GROUP}
+            group["format"] = "pack-quantized"
+            self._levels, self._scales = _as_bytes(self.w, "int"), self._draw(64, 128, GROUP).bfloat16() / 4096
+            packed = (self._levels.view(torch.uint8) ^ 0x80).view(torch.int32)
+            self.tensors = {
+                "weight_packed": packed,
+                "weight_scale": self._scales,
+                "weight_shape": torch.tensor(self.w.shape),
+            }
+        else:
+            self._levels, self._scales = _as_bytes(self.w, element), self._draw(64, 128, self.k).float() / 4096
+            self.tensors = {"weight": self._levels, "weight_scale": self._scales}
+        if kind.endswith("rowwise"):  # x is made so that quantising it is exact, and one reference serves all
+            group["input_activations"] = {**weights, "strategy": "token", "dynamic": True}
+            self.x[:, 0] = 16
+            self.x8, self.x_scale = _as_bytes(self.x, element), torch.full((self.m, 1), 1 / 32, device=device)
+            self.x = self.x8.to(self.dtype) / 32
+        self.config = {"quant_method": "compressed-tensors", "config_groups": {"all": group}}
+        self.w = self.exact_operands()[1].to(self.dtype)
+
+    def _draw(self, least: int, end: int, block: int) -> Tensor:
+        """A byte for each block of each row of w."""
+        shape, device = (self.n, self.k // block), self.w.device
+        return torch.randint(least, end, shape, dtype=torch.uint8, device=device, generator=self._generator)
+
+    def _fp4(self, block: int) -> tuple[Tensor, Tensor]:
+        codes, sizes = self._draw(0, 16, 1), torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6]).to(self.w)
+        if block == 32:
+            stored = self._draw(124, 128, block)
+            self.tensors, scales = {"weight_scale": stored}, (stored.float() - 127).exp2()
+        else:
+            stored = self._draw(0x68, 0x7F, block).view(torch.float8_e4m3fn)
+            overall = torch.tensor([512.0], device=stored.device)
+            self.tensors, scales = {"weight_scale": stored, "weight_global_scale": overall}, stored.float() / overall
+        self.tensors["weight_packed"] = _pack_nibbles(codes).view(torch.uint8)
+        return torch.cat([sizes, -sizes])[codes.int()], scales
+
+    def exact_operands(self) -> tuple[Tensor, Tensor]:
+        blocks = self._levels.float().view(*self._scales.shape, -1)
+        return self.x.float(), (blocks * self._scales.float()[..., None]).flatten(1)
+
+
+def _as_bytes(normal: Tensor, element: str) -> Tensor:
+    if element == "int":
+        return (normal.float() * 32).round().clamp(-127, 127).to(torch.int8)
+    return (normal.float() * 32).clamp(-448, 448).to(torch.float8_e4m3fn)
+
+
 def _root_mean_square(values: Tensor) -> float:
     return values.square().mean().sqrt().item()
 

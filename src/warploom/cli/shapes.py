@@ -19,6 +19,9 @@ def _rows(counts: tuple[int, ...], layers: tuple[Shape, ...]) -> list[Shape]:
     return [(m, *layer) for m in counts for layer in layers]
 
 
+# Each is a suite, named as `wl.quantize` names it.
+KINDS = "mxfp4", "nvfp4", "int8", "int8_weight_only", "fp8_weight_only", "int8_rowwise", "fp8_rowwise"
+
 SHAPES: dict[str, dict[str, list[Shape]]] = {
     "dense": {
         "squares": [(side, side, side) for side in (1024, 2048, 4096, 8192)],
@@ -52,5 +55,12 @@ SHAPES: dict[str, dict[str, list[Shape]]] = {
         f"{name}, M = {m}": [(bits, experts, k, m, *sizes) for experts, k, *sizes in _MIXTURES]
         for name, bits in (("bf16", 16), ("fp8", 8), ("int4", 4))
         for m in (1, 16, 128, 4096)
+    },
+    **{
+        kind: {
+            label: _rows(counts, (_QKV, _GATE_UP, _DOWN))
+            for label, counts in (("M <= 16", (1, 16)), ("M = 128", (128,)), ("M = 4096", (4096,)))
+        }
+        for kind in KINDS
     },
 }

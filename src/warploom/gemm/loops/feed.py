@@ -99,6 +99,7 @@ class Feed(Class):
             for part, tile, at in self._boxes(first, step, 0):
                 if part.weights:
                     self.tma.prefetch(src=part.view, like=tile, offsets=at)
+        self._prefetch_factors(first)
         self.wait_for_previous_kernel()  # all that the consumers do follows these loads, so they need no wait
 
         cursor = ring.cursor()
@@ -126,6 +127,13 @@ class Feed(Class):
         if isinstance(schedule, Groups):
             schedule.prefetch_upcoming(self.stages[0])
         ring.drain(cursor)
+
+    def _prefetch_factors(self, job: Job) -> None:
+        """They are read last, when nothing is left to hide a trip to memory."""
+        factors = self.loop.b.factors
+        if factors is not None and factors.aligned and job.group is None:
+            like = self.shared_tensor(dtype=factors.dtype, shape=[self.tiling.n], alias=self.stages[0])
+            self.tma.prefetch(src=factors, like=like, offsets=[job.column])
 
     def _copy(self, job: Job, step: Int, stage: Int, rows: list[RegisterTensor | None]) -> None:
         for part, tiles, chosen in zip(self._parts(self.loop.matrix(job)), self.stages, rows, strict=True):
