@@ -15,6 +15,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import warploom as wl
 from warploom.nn import Linear, from_pretrained, quantize_model
+from warploom.quant.kinds import KINDS
+from warploom.quant.quantizers import GROUPED
 
 TEXT = """\
 A loom holds one set of threads under tension so that another set can be passed between them. The threads that run the \
@@ -44,7 +46,8 @@ def largest_error(expected, actual):
     return max(abs(a - b) for a, b in zip(expected, actual))
 """
 
-RECIPES = [("fp8", 128), ("int4", 64), ("int4", 32)]
+RECIPES = [("fp8", 128), ("int4", 64), ("int4", 32), ("int8", 64)]
+RECIPES += [(kind, 128) for kind in KINDS if kind not in ("fp8", "int4", "int8")]
 
 
 def dequantize_layers(model: nn.Module, targets: list[str]) -> None:
@@ -91,7 +94,7 @@ def main() -> None:
             model.save_pretrained(folder)
             size = sum(file.stat().st_size for file in Path(folder).glob("*.safetensors"))
             value = loss(from_pretrained(folder) if recipe else model, tokens, options.simulate)
-        label = "bf16" if recipe is None else "FP8" if recipe[0] == "fp8" else f"int4, `group_size={recipe[1]}`"
+        label = "bf16" if recipe is None else recipe[0] + f", `group_size={recipe[1]}`" * (recipe[0] in GROUPED)
         rows.append(f"| {label} | {size / 1e6:.0f} | {value:.3f} |")
 
     how = torch.cuda.get_device_name() if torch.cuda.is_available() else "dequantised weights on the CPU"

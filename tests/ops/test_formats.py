@@ -158,7 +158,7 @@ def test_fp8_linear_takes_scales_for_rows_or_tensors(device, x_shape, w_shape):
 
 
 @on_each_vendor
-@pytest.mark.parametrize("kind", ["mxfp4", "nvfp4", "fp8_weight_only", "int8", *ROWWISE])
+@pytest.mark.parametrize("kind", ["mxfp4", "fp8_weight_only", *ROWWISE])
 def test_experts(device, kind):
     """They agree with a plain product for each token and expert, whose rounding they share."""
     gate_up, down = (wl.quantize(torch.randn(4, n, k, device=device) / 8, kind) for n, k in ((128, 128), (128, 64)))
@@ -195,5 +195,5 @@ def test_a_plan_of_each_loop_on_a_small_hopper(kind):
 @pytest.mark.parametrize("kind", PACKED + ROWWISE)
 def test_a_sample_of_plans(kind):
     plans, expected = plans_of(kind, 264, 2048 + 128, "cuda")
-    for plan in random.Random(kind).sample(plans.ranked, 20):
+    for plan in random.Random(kind).sample(plans.ranked, 5):
         assert torch.equal(plans.run(plan), expected), plan

@@ -1,0 +1,150 @@
+"""MXFP4, NVFP4 and 8-bit weights: quantising them, and their checkpoints."""
+
+import io
+import json
+
+import pytest
+import torch
+from checkpoints import FOLDER, read_layer
+from safetensors.torch import load_file
+from tiny_models import tiny_llama
+
+import warploom as wl
+from warploom.quant.fp4 import nearest_codes
+
+# The relative error that each has on normally distributed values.
+ERRORS = {
+    "mxfp4": 0.12,
+    "nvfp4": 0.1,
+    "int8": 0.007,
+    "fp8_rowwise": 0.03,
+    "fp8_weight_only": 0.03,
+    "int8_rowwise": 0.008,
+    "int8_weight_only": 0.008,
+}
+LAYERS = {
+    "ct_fp8": "fp8_rowwise",
+    "ct_fp8_dynamic": "fp8_rowwise",
+    "ct_w8a8": "int8_rowwise",
+    "ct_w8a16": "int8",
+    "ct_mxfp4a16": "mxfp4",
+    "ct_nvfp4": "nvfp4",
+    "modelopt_fp8": "fp8_rowwise",
+    "modelopt_nvfp4": "nvfp4",
+    "gptq_w8": "int8",
+}
+
+
+def values(weight):
+    return weight.dequantize(torch.float32)
+
+
+@pytest.mark.parametrize("kind", ERRORS)
+def test_a_weight_is_near_its_matrix_and_survives_saving_pickling_and_cutting(kind):
+    torch.manual_seed(0)
+    matrix = torch.randn(37, 330)
+    matrix[5], matrix[7, :64] = 0, 0
+    weight = wl.quantize(matrix, kind)
+    assert (values(weight) - matrix).norm() < ERRORS[kind] * matrix.norm()
+    assert not values(weight)[5].any() and not values(weight)[7, :64].any()
+    torch.save(weight, file := io.BytesIO())
+    for again in wl.load_weight(*wl.save_weight(weight)), torch.load(io.BytesIO(file.getvalue()), weights_only=False):
+        assert again.kind == kind and torch.equal(values(again), values(weight))
+    assert torch.equal(values(weight.section(slice(3, 20), slice(64, 200))), values(weight)[3:20, 64:200])
+
+
+@pytest.mark.parametrize("kind", ERRORS)
+@pytest.mark.parametrize("size", [0, 1e-30, 1e38])
+def test_the_smallest_and_largest_values_stay_finite(kind, size):
+    found = values(wl.quantize(torch.full((2, 32), float(size)), kind)).double()
+    assert (found - size).abs().max() <= 0.25 * size
+
+
+@pytest.mark.parametrize("kind", ERRORS)
+def test_a_weight_takes_no_more_memory_than_its_checkpoint(kind):
+    weight = wl.quantize(torch.randn(64, 2048), kind)
+    assert weight.nbytes <= 1.05 * sum(tensor.nbytes for tensor in wl.save_weight(weight)[0].values())
+
+
+def test_ties_round_to_even():
+    assert nearest_codes(torch.tensor([0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5, 9, -2.5])).tolist() == [
+        0,
+        2,
+        2,
+        4,
+        4,
+        6,
+        6,
+        7,
+        12,
+    ]
+    assert wl.quantize(torch.tensor([[127, 0.5, 1.5, -2.5]]), "int8_rowwise").values.tolist() == [[127, 0, 2, -2]]
+
+
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_tools_layer_has_its_values_and_is_saved_as_it_came(name):
+    tensors, config, expected = read_layer(f"layers/{name}")
+    weight = wl.load_weight(tensors, config)
+    assert weight.kind == LAYERS[name] and torch.equal(weight.dequantize(expected.dtype), expected)
+    saved, _ = wl.save_weight(weight, config)
+    assert tensors.keys() - saved.keys() <= ({"input_scale", "input_global_scale"} if "fp4" in name else {"bias"})
+    for key, tensor in saved.items():
+        assert torch.equal(tensor.double(), tensors[key].double()), key
+    assert torch.equal(values(wl.load_weight(*wl.save_weight(weight))), values(weight))
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "byte", "message"),
+    [
+        ("ct_mxfp4a16", "weight_scale", 0xFF, "'weight_scale' holds NaN"),
+        ("ct_nvfp4", "weight_scale", 0x7F, "'weight_scale' holds NaN"),
+        ("ct_nvfp4", "weight_global_scale", 0, "'weight_global_scale' is 0.0"),
+        ("ct_fp8", "weight", 0xFF, "'weight' holds NaN"),
+        ("ct_fp8", "input_scale", 0, "'input_scale' is 0.0"),
+    ],
+)
+def test_a_tensor_without_a_value_is_named(name, key, byte, message):
+    tensors, config, _ = read_layer(f"layers/{name}")
+    tensors[key].view(torch.uint8).view(-1)[:4] = byte
+    with pytest.raises(wl.CheckpointError, match=message):
+        wl.load_weight(tensors, config)
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "message"),
+    [
+        ("modelopt_fp8", '"FP8"', '"W4A8_AWQ"', "'quant_algo' is 'W4A8_AWQ'"),
+        ("ct_mxfp4a16", "mxfp4-pack-", "mxfp8-", "'format' is 'mxfp8-quantized'"),
+        ("ct_w8a8", '"symmetric": true', '"symmetric": false', "'symmetric' is False"),
+        ("ct_nvfp4", '"group_size": 16', '"group_size": 32', "'group_size' is 32"),
+    ],
+)
+def test_other_formats_are_refused_by_name(name, old, new, message):
+    config = json.loads(json.dumps(read_layer(f"layers/{name}")[1]).replace(old, new))
+    with pytest.raises(wl.CheckpointError, match=message):
+        wl.load_weight({}, config)
+
+
+def test_saving_never_changes_a_value():
+    for name, other, message in ("modelopt_nvfp4", "ct_nvfp4", "inverting"), ("ct_fp8_dynamic", "ct_fp8", "static"):
+        weight = wl.load_weight(*read_layer(f"layers/{name}")[:2])
+        with pytest.raises(wl.Error, match=message):
+            wl.save_weight(weight, read_layer(f"layers/{other}")[1])
+
+
+def test_a_tools_model_gives_its_logits_with_joined_layers():
+    model, expected = (
+        wl.nn.join_layers(wl.from_pretrained(FOLDER / "ct_llama_nvfp4a16")),
+        load_file(FOLDER / "ct_llama_nvfp4a16" / "logits.safetensors"),
+    )
+    with wl.simulate(sms=2):
+        logits = model(expected["ids"]).logits
+    assert (logits - expected["logits"]).abs().max() < 0.02 * expected["logits"].abs().max()
+
+
+@pytest.mark.parametrize("kind", ERRORS)
+def test_a_quantised_model_is_saved_and_loaded(kind, tmp_path):
+    model = wl.quantize_model(tiny_llama(), kind, progress=False)
+    model.save_pretrained(tmp_path)
+    ours, again = (each.model.layers[0].mlp.up_proj.weight for each in (model, wl.from_pretrained(tmp_path)))
+    assert again.kind == kind and torch.equal(values(again), values(ours))
