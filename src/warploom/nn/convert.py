@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -68,7 +67,7 @@ def quantize_model(
         matrix, key = matrix_of(layer), (layer.weight, isinstance(layer, nn.Linear))
         try:
             if key not in weights:
-                weights[key] = replace(quantize(matrix, kind, sizes[matrix.shape[1]]), reads_as=matrix.dtype)
+                weights[key] = quantize(matrix, kind, sizes[matrix.shape[1]]).replace(reads_as=matrix.dtype)
         except (ArgumentError, ArgumentTypeError) as error:
             raise type(error)(f"layer {name!r}: {error}") from None
         quantized[layer] = Linear(weights[key], layer.bias)

@@ -7,7 +7,6 @@ change. The first to be called computes every part, and the others take theirs i
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -50,7 +49,7 @@ class Joined:
             axes = {name: first.row_axes[name] for name in first.tensors()}
             parts: dict[str, Any] = {name: self._join(name, axis) for name, axis in axes.items() if axis is not None}
             shape = {} if isinstance(first, Fp8Weight) else {"shape": (sum(self.sizes), first.shape[1])}
-            weight = replace(first, **parts, **shape)
+            weight = first.replace(**parts, **shape)
         self.whole = Linear(weight, None if layers[0].bias is None else self._join("bias", 0))
         for index, layer in enumerate(layers):
             layer.joined, layer.part = self, index

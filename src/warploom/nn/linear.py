@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, Self
 
 import torch
@@ -56,7 +55,9 @@ class Linear(nn.Linear):
         if self.scheme is None:
             return self._parameters["weight"]  # type: ignore[return-value]
         kind = KINDS[self.scheme.kind]
-        fields = {name: self._buffers[name] for name in kind.row_axes}  # three times as quick as attributes
+        fields: dict[str, Any] = {
+            name: self._buffers[name] for name in kind.row_axes
+        }  # three times as quick as attributes
         fields |= {name: getattr(self, name) for name in kind.settings}
         if kind is not Fp8Weight:
             fields["shape"] = self.out_features, self.in_features
@@ -145,7 +146,7 @@ def read_layer(
             raise CheckpointError(f"the checkpoint's weight is {list(weight.shape)}, but the model's is {list(shape)}")
     except CheckpointError as error:
         raise CheckpointError(f"layer {name!r}: {error}") from None
-    return replace(weight, reads_as=dtype)
+    return weight.replace(reads_as=dtype)
 
 
 def _frozen(tensor: Tensor) -> nn.Parameter:

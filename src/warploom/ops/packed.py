@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -27,7 +28,7 @@ from warploom.runtime.program import Step, View
 class Encoding(NamedTuple):
     """A format, and the `scales` [K / 128 * steps, N, width] that it reads. With none, it needs `factors`."""
 
-    format: type[Packed]
+    format: Callable[..., Packed]
     steps: tuple[int, ...] = ()
     width: int = 0
     dtypes: tuple[torch.dtype, ...] = ()
@@ -63,7 +64,7 @@ class PackedLinear(Operator):
         if (scales is not None) != bool(steps):
             raise ArgumentError(f"the encoding {name!r} takes {'' if steps else 'no '}`scales`")
         groups, tiles = cdiv(k if columns is None else columns.numel(), TILE_K), cdiv(n, TILE_N)
-        _check_tiles("words", words, (torch.int32,), (groups, tiles * format.bits // 4, TILE_WORDS))
+        _check_tiles("words", words, (torch.int32,), (groups, tiles * format().bits // 4, TILE_WORDS))
         if scales is not None:
             count = next((groups * each for each in steps if scales.shape[:1] == (groups * each,)), groups)
             _check_tiles("scales", scales, dtypes, (count, tiles * TILE_N, width))

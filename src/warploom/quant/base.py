@@ -49,8 +49,10 @@ class QuantizedWeight:
         return sum(part.nbytes for part in self.tensors().values())
 
     def to(self, device: torch.device | str | int) -> Self:
-        moved = {name: part.to(device=device) for name, part in self.tensors().items()}
-        return replace(self, **moved)  # type: ignore[type-var]
+        return self.replace(**{name: part.to(device=device) for name, part in self.tensors().items()})
+
+    def replace(self, **fields: Any) -> Self:
+        return replace(self, **fields)  # type: ignore[type-var]
 
     @property
     def dtype(self) -> torch.dtype:

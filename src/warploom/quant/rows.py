@@ -78,8 +78,8 @@ class RowwiseWeight(QuantizedWeight):
     def write(self, scheme: Scheme) -> dict[str, Tensor]:
         if (scheme.activations == "static") != (self.input_scale is not None):
             raise ArgumentError(f"{self} and the config disagree on whether activations have a static scale")
-        scales = only_value(self, self.scales) if scheme.per_tensor else self.scales[:, None]
-        scales = {"weight_scale": scales} | ({} if self.input_scale is None else {"input_scale": self.input_scale})
+        rows = only_value(self, self.scales) if scheme.per_tensor else self.scales[:, None]
+        scales = {"weight_scale": rows} | ({} if self.input_scale is None else {"input_scale": self.input_scale})
         as_scalars = scheme.layout == "scalar-fp8"
         return {"weight": self.values} | {key: each.reshape(()) if as_scalars else each for key, each in scales.items()}
 
