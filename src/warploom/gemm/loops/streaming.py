@@ -93,17 +93,18 @@ class Streaming(MainLoop):
     def tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
         if not (target.has("tma") and isinstance(problem.format, Packed)):
             return
+        format = problem.format
         for tokens, (blocks, shapes) in itertools.product((1, 2, 4, 8, 16, 24), SHAPES.items()):
             for tiles, across, slices, splits in shapes:
-                t = Tiling(
-                    tokens, tiles * across * TILE_N, slices * TILE_K, across * slices, 0, True, 1, splits, blocks
-                )
-                if tokens <= 16 if blocks == 2 else tokens >= 16 or t.n >= 64:
-                    most = (
-                        2 if blocks == 2 and slices == 1 else round(RING_BYTES * 8 / (t.n * t.k * problem.format.bits))
-                    )
-                    parts = 4 * slices * t.n * max(tokens, MMA_WIDTH) * (slices * splits > 1)
-                    yield t._replace(stages=problem.format.stages(t, target, most, parts))
+                rows, depth, warps = tiles * across * TILE_N, slices * TILE_K, across * slices
+                if tokens > 16 if blocks == 2 else tokens < 16 and rows < 64:
+                    continue
+                if blocks * warps >= 16 and format.steps * format.scale_words > 4:
+                    continue  # so many warps have too few registers for so many scales
+                t = Tiling(tokens, rows, depth, warps, swap=True, splits=splits, blocks_per_sm=blocks)
+                most = 2 if blocks == 2 and slices == 1 else round(RING_BYTES * 8 / (rows * depth * format.bits))
+                parts = 4 * slices * rows * max(tokens, MMA_WIDTH) * (slices * splits > 1)
+                yield t._replace(stages=format.stages(t, target, most, parts))
 
     @staticmethod
     def schedules(t: Tiling) -> list[type[Tiles]]:
