@@ -5,6 +5,7 @@ python benchmarks/cdna_loops.py [TARGET]
 
 import argparse
 import re
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -13,7 +14,9 @@ import warploom as wl
 from warploom.runtime.built import BuiltKernel
 from warploom.runtime.modes import precompile
 
-SIZE = 4096  # M, N and K
+SIZE, DEPTH = 4096, 1024  # M and N; K
+HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+PACKED = ["int4", "int8", "mxfp4", "nvfp4", "fp8_weight_only", "int8_weight_only"]
 
 
 class Loop(NamedTuple):
@@ -57,34 +60,32 @@ def main_loop(listing: str) -> Loop:
     return max(turns, key=lambda loop: loop.products)
 
 
-def square(dtype: torch.dtype) -> torch.Tensor:
-    return torch.empty(SIZE, SIZE, dtype=dtype)
+def operand(dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(SIZE, DEPTH, dtype=dtype)
 
 
-def int4(dtype: torch.dtype) -> None:
-    words = torch.empty(SIZE // 128, SIZE // 16, 256, dtype=torch.int32)
-    scales = torch.empty(SIZE // 128, SIZE, 2, dtype=dtype)
-    wl.linear(square(dtype), wl.Int4Weight(words, scales, None, (SIZE, SIZE), 128, 128))
+def quantised(kind: str, dtype: torch.dtype, target: str) -> None:
+    wl.linear(operand(dtype), wl.quantize(torch.ones(SIZE, DEPTH, dtype=dtype), kind))
 
 
 def fp8(target: str) -> None:
-    codes, blocks = square(torch.float8_e4m3fn), SIZE // 128
-    wl.fp8_linear(codes, torch.empty(blocks, SIZE).T, codes, torch.empty(blocks, blocks))
+    codes, blocks = operand(torch.float8_e4m3fn), DEPTH // 128
+    wl.fp8_linear(codes, torch.empty(blocks, SIZE).T, codes, torch.empty(SIZE // 128, blocks))
 
 
 def flatmm(target: str) -> None:
-    codes, blocks = square(torch.float8_e4m3fnuz if target == "gfx942" else torch.float8_e4m3fn), SIZE // 128
-    scales = torch.empty(blocks, SIZE), torch.empty(blocks, blocks)
-    wl.compat.flatmm_a8w8_blockscale(codes, codes, *scales, square(torch.float16))
+    codes, blocks = operand(torch.float8_e4m3fnuz if target == "gfx942" else torch.float8_e4m3fn), DEPTH // 128
+    scales = torch.empty(blocks, SIZE), torch.empty(blocks, SIZE // 128)
+    wl.compat.flatmm_a8w8_blockscale(codes, codes, *scales, torch.empty(SIZE, SIZE, dtype=torch.float16))
 
 
 PRODUCTS = {
-    "fp16": lambda target: wl.linear(square(torch.float16), square(torch.float16)),
-    "bf16": lambda target: wl.linear(square(torch.bfloat16), square(torch.bfloat16)),
+    "fp16": lambda target: wl.linear(operand(torch.float16), operand(torch.float16)),
+    "bf16": lambda target: wl.linear(operand(torch.bfloat16), operand(torch.bfloat16)),
     "fp8": fp8,
     "flatmm": flatmm,
-    "int4-fp16": lambda target: int4(torch.float16),
-    "int4-bf16": lambda target: int4(torch.bfloat16),
+    **{kind: partial(quantised, kind, torch.float16) for kind in ("fp8_rowwise", "int8_rowwise")},
+    **{f"{kind}-{name}": partial(quantised, kind, HALVES[name]) for kind in PACKED for name in HALVES},
 }
 
 
@@ -101,7 +102,7 @@ def main() -> None:
     print("| Product | MFMA | Vector instructions | For each MFMA | MFMA with loads in flight |\n|---|--:|--:|--:|--:|")
     for name in PRODUCTS:
         loop = main_loop(product_kernel(name, target).build().listing)
-        print(f"| {name} | {loop.products} | {loop.vector} | {loop.vector / loop.products:.1f} | {loop.covered} |")
+        print(f"| {name} | {loop.products} | {loop.vector} | {loop.vector / loop.products:.2f} | {loop.covered} |")
 
 
 if __name__ == "__main__":

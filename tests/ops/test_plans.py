@@ -168,3 +168,18 @@ def test_the_table_of_choices_holds_each_m_and_agrees_with_the_ranking():
     assert {rounded(m) for m in range(1, 1 + (1 << 14))} == {m for octave in range(15) for m in row_counts(octave)}
     found = layer("sm_90a", torch.empty(2560, 1024, dtype=HALF))
     assert all(found.choice(m) == found.ranked(m)[0] for m in (1, 2, 31, 33, 500, 1025, 5000))
+
+
+CDNA_FORMS = [form for form in FORMS if not form.startswith("dense") and "fp32" not in form]
+
+
+@pytest.mark.parametrize("form", CDNA_FORMS)
+def test_cdnas_plans_are_shared_out_among_the_forms(form):
+    kind, options = FORMS[form]
+    sharers = [other for other in CDNA_FORMS if FORMS[other][0] is kind]
+    with wl.simulate("gfx942") as simulation:
+        plans, check = checker(kind, 136, 640, **{"n": 136} | options)
+        for plan in sorted(plans, key=repr)[sharers.index(form) :: len(sharers)]:
+            check(plan)
+            assert_sound(built := simulation.launched[-1])
+            assert {access.ways for access in bank_conflicts(built.kernel) if access.in_loop} == {1}, plan

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from warploom.compiler.tensor_maps import can_describe
 from warploom.errors import CompileError
@@ -17,6 +17,7 @@ from warploom.pipeline.relay import Convert, Leg, Relay
 from warploom.pipeline.ring import Ring
 
 Tiles = list[SharedTensor]
+Matrix = TypeVar("Matrix", SharedTensor, RegisterTensor)
 BARRIER_BYTES = 16  # for each stage
 
 
@@ -67,15 +68,18 @@ class _Operand(Class):
         self.shape = list(shape[::-1] if self.turned else shape)
         self.dtype = view.dtype
         if load.convert:
-            self.dtype = load.convert(self.register_tensor(dtype=view.dtype, shape=self.shape)).dtype
+            self.dtype = load.convert(self.register_tensor(dtype=view.dtype, shape=shape)).dtype
         self.nbytes = math.prod(shape) * self.dtype.nbytes
         whole_pieces = self.shape[1] * view.dtype.nbytes % 16 == 0
         self.copyable = view.aligned and view.contiguous_axis == self.dims[-1] and whole_pieces and not load.convert
         described = can_describe(builder().kernel, view.window([0] * len(view.shape), self.shape, self.dims))
         self.suits_tma = self.copyable and view.suits_tma and described and self.nbytes % 128 == 0 and load.rows is None
 
-    def as_declared(self, tile: SharedTensor) -> SharedTensor:
+    def as_declared(self, tile: Matrix) -> Matrix:
         return tile.transpose() if self.turned else tile
+
+    def converted(self, values: RegisterTensor) -> RegisterTensor:
+        return self.as_declared(self.load.convert(self.as_declared(values))) if self.load.convert else values
 
     def place(self, step: Int) -> dict[str, Any]:
         """The arguments that say where the step's tile lies."""
@@ -196,6 +200,6 @@ class _Loop(Class):
             self.gemm_wait(0)
 
     def _through_registers(self) -> Iterator[Tiles]:
-        legs = [Leg(tiles, o.place, o.load.convert) for o, tiles in zip(self.operands, self.tiles, strict=True)]
+        legs = [Leg(tiles, o.place, o.converted) for o, tiles in zip(self.operands, self.tiles, strict=True)]
         for stage in Relay(self.steps, legs):
             yield self._consumed(stage)

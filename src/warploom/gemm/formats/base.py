@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from warploom.dtypes import DataType, float32
@@ -12,7 +13,7 @@ from warploom.lang.builtins import Class
 from warploom.lang.products import Accumulator
 from warploom.lang.values import Int, RegisterTensor
 from warploom.lang.views import GlobalTensor, SharedTensor
-from warploom.pipeline import Job
+from warploom.pipeline import Job, Load
 
 PREFETCH_BYTES = 4_000_000  # of weights, which come to L2 while the previous kernel ends
 
@@ -68,9 +69,13 @@ class Format(Class):
 
     # ---- For a loop that knows nothing of the hardware
 
+    def loads(self, t: Tiling, a: Operand, b: Operand, job: Job) -> list[Load]:
+        of_b, of_a = (Load(part.view, part.shape, partial(part.offsets, job)) for part in self.parts(t, a, b)[:2])
+        return [of_b, of_a._replace(rows=job.rows(t.m))]
+
     def zeros(self, t: Tiling) -> Accumulator | RegisterTensor:
         return self.accumulator([t.m, t.n], dtype=self.sum_dtype)
 
     def multiply(self, tiles: Stages, total: Accumulator | RegisterTensor, a: Operand, b: Operand, at: Job) -> None:
-        """Adds the product of step `at.first`, whose first two parts are in `tiles`."""
+        """Adds the product of step `at.first`, whose loads are in `tiles`."""
         self.gemm(tiles[1], tiles[0].transpose(), total)

@@ -14,7 +14,7 @@ from warploom.gemm.problem import Operand, Tiling
 from warploom.lang.values import RegisterTensor, cdiv
 from warploom.lang.views import GlobalTensor
 from warploom.layout import spatial
-from warploom.pipeline import Job
+from warploom.pipeline import Job, Load
 from warploom.pipeline.epilogue import Gate
 from warploom.quant.fp8 import BLOCK
 from warploom.runtime.script import Script
@@ -30,6 +30,18 @@ class Fp8Pairs(Format):
 
     size: int = 1
 
+    def loads(self, t: Tiling, a: Operand, b: Operand, job: Job) -> list[Load]:
+        """Where each thread loads whole runs, it halves them then, and so once for all the warps that read them."""
+
+        def early(load: Load) -> bool:
+            box = load.view.window(load.offsets(0), load.shape, [-2, -1])
+            whole_runs = box.contiguous_axis == 1 and box.vector_length() == RUN
+            return self.target.has("fp8_fnuz") and whole_runs and load.shape[0] * t.k >= RUN * self.num_threads
+
+        return [
+            load._replace(convert=self.halved) if early(load) else load for load in Format.loads(self, t, a, b, job)
+        ]
+
     def zeros(self, t: Tiling) -> RegisterTensor:
         return self.register_tensor(dtype=float32, shape=[t.m, t.n], init=0)
 
@@ -38,25 +50,27 @@ class Fp8Pairs(Format):
 
     def promote(self, tiles: Stages, total: RegisterTensor, scales: RegisterTensor | float) -> None:
         product = self.accumulator(total.shape)
+        operands: list[Any] = tiles[:2]
         if self.target.has("fp8_fnuz"):
-            w, x = (self.halved(self.load_shared(tile)) for tile in tiles)
-            self.gemm(x, w.transpose(), product, accumulate=False)
+            operands = [self.halved(self.load_shared(x)) if x.dtype is float8_e4m3fn else x for x in operands]
             scales = scales * 4
-        else:
-            self.gemm(tiles[1], tiles[0].transpose(), product, accumulate=False)
+        self.gemm(operands[1], operands[0].transpose(), product, accumulate=False)
         product.wait()
         self.fma(product.read(), scales, total, out=total)
 
     def halved(self, tile: RegisterTensor) -> RegisterTensor:
-        """Exactly half of each e4m3fn value, as e4m3fnuz, four at a time.
+        """Exactly half of each e4m3fn value, as e4m3fnuz.
 
-        The bits stay as they are, except that the NaNs 0x7f and 0xff become 0x80, and the negative zero 0x80 becomes 0.
+        The bits stay as they are, except that the negative zero 0x80 becomes 0. There 0x80 is the NaN. Any NaN along K
+        spoils the same sums, so one test serves a run of 16 values, and marks its first word.
         """
-        words = self.view(tile, dtype=uint32)
+        words = self.view(tile, dtype=uint32).reshape(len(tile), tile.shape[1] // RUN, 4)
         sizes = words & 0x7F7F7F7F
-        nans = (sizes + 0x01010101) >> 7 & 0x01010101
-        signs = words & (sizes + 0x7F7F7F7F) & 0x80808080  # the sum carries into the top bit unless the size is 0
-        return self.view(sizes + nans | signs, dtype=float8_e4m3fnuz)
+        numbers = words & (sizes + 0x7F7F7F7F) | sizes  # the sum carries into the top bit unless the size is 0
+        over = sizes + 0x01010101  # and this one only for a NaN
+        nans = (over[..., :1] | over[..., 1:2] | over[..., 2:3] | over[..., 3:]) & 0x80808080
+        marked = self.where((nans != 0) & (self.arange(4) == 0), nans, numbers)
+        return self.view(marked.reshape(len(tile), tile.shape[1] // 4), dtype=float8_e4m3fnuz)
 
 
 @dataclass(frozen=True)
@@ -82,10 +96,23 @@ class BlockFp8(Fp8Pairs):
             ),
         ]
 
+    def loads(self, t: Tiling, a: Operand, b: Operand, job: Job) -> list[Load]:
+        """AMD's loads return in order, so a step that fetched its own scales would wait for the next one's tiles."""
+        assert a.scales is not None and b.scales is not None
+        loads = Fp8Pairs.loads(self, t, a, b, job)
+        if self.target.vendor != "amd":
+            return loads
+        of_a = Load(a.scales, [t.m, 1], lambda step: [job.row, step], rows=loads[1].rows)
+        return [*loads, of_a, Load(b.scales, [1, 1], lambda step: [job.column // BLOCK, step])]
+
     def multiply(self, tiles: Stages, total: Any, a: Operand, b: Operand, at: Job) -> None:
         assert a.scales is not None and b.scales is not None
-        scales = self.load_global(a.scales, offsets=[at.row, at.first], shape=[len(total), 1], rows=at.rows(len(total)))
-        scales = scales * b.scales[at.column // BLOCK, at.first].item()
+        if tiles[2:]:
+            scales = self.load_shared(tiles[2]) * self.load_shared(tiles[3])
+        else:
+            rows = at.rows(len(total))
+            scales = self.load_global(a.scales, offsets=[at.row, at.first], shape=[len(total), 1], rows=rows)
+            scales = scales * b.scales[at.column // BLOCK, at.first].item()
         self.promote(tiles, total, scales)
 
 

@@ -6,7 +6,6 @@ The pipelined loop makes it TMA, cp.async or, on AMD and for unaligned operands,
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import partial
 
 from warploom.dtypes import float32
 from warploom.gemm.costs import Rates, Work
@@ -16,7 +15,7 @@ from warploom.gemm.outlet import Outlet
 from warploom.gemm.problem import Problem, Tiling, suits_tma
 from warploom.lang.products import Accumulator
 from warploom.lang.values import cdiv
-from warploom.pipeline import Load, Tiles, pipelined
+from warploom.pipeline import Tiles, pipelined
 from warploom.quant.fp8 import BLOCK
 from warploom.targets import Target
 
@@ -27,6 +26,7 @@ CDNA = (256, 128, 64, 512), (256, 256, 32, 512)  # two waves on each SIMD, so on
 UNALIGNED = (16, 32, 64, 128), (32, 32, 32, 128), (64, 64, 32, 256)
 # As (M, N, warps, stages). N divides a block, so that a tile has one scale of `b` for each step.
 SCALED = (16, 64, 4, 6), (32, 64, 4, 6), (64, 64, 4, 4), (64, 128, 4, 3), (128, 128, 8, 3)
+SCALED_CDNA = ((256, 128, 8, 2),)
 SCALED_UNALIGNED = (16, 64, 8, 2), (64, 64, 8, 2)  # a byte on its way takes a whole register
 
 
@@ -38,10 +38,7 @@ class Multistage(MainLoop):
         whole_strips = t.n % 64 == 0 or b.values.contiguous_axis != len(b.values.shape) - 2
         suits_tcgen05 = t.m % 64 == 0 and t.warps % 4 == 0 and whole_strips and self.format.sum_dtype is float32
         self.attrs.tensor_memory = suits_tcgen05
-        parts = self.format.parts(t, a, b)[:2]
-        loads = [Load(part.view, part.shape, partial(part.offsets, job)) for part in parts]
-        loads[1] = loads[1]._replace(rows=job.rows(t.m))
-        total = self.format.zeros(t)
+        loads, total = self.format.loads(t, a, b, job), self.format.zeros(t)
         for step, tiles in enumerate(pipelined(job.end, *loads, stages=t.stages, dependent=True, tma=by_tma(t))):
             self.format.multiply(tiles, total, a, b, job._replace(first=step))
         outlet = Outlet(t, self.out, self.epilogue, (t.m, t.n))
@@ -55,7 +52,7 @@ class Multistage(MainLoop):
         aligned = all(suits_tma(view, False) and view.form.row_alignment == 16 for view in (problem.a, problem.b))
         if problem.format.size == 1:
             aligned = aligned and suits_tma(problem.a) and suits_tma(problem.b)
-            for rows, columns, warps, stages in SCALED if aligned else SCALED_UNALIGNED:
+            for rows, columns, warps, stages in SCALED + SCALED_CDNA * amd if aligned else SCALED_UNALIGNED:
                 yield Tiling(rows, columns, BLOCK, warps, stages)
             return
         for rows, columns, depth, threads in SMALL + LARGE + CDNA * amd if aligned else UNALIGNED:

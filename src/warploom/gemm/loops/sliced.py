@@ -1,4 +1,4 @@
-"""Packed weights on any target: all warps copy and all multiply, over a ring of `copy_async` stages.
+"""Packed weights without wgmma: all warps copy and all multiply, over a ring of `copy_async` stages.
 
 Warps lie along N, so that each weight is decoded once, and along K, so that a narrow layer still fills a block.
 """
@@ -15,7 +15,6 @@ from warploom.gemm.loops.streaming import Streaming
 from warploom.gemm.outlet import Outlet
 from warploom.gemm.problem import Problem, Tiling
 from warploom.lang.values import Int, RegisterTensor
-from warploom.layout import strided
 from warploom.pipeline import Tiles
 from warploom.quant.packing import TILE_K
 from warploom.targets import Target
@@ -30,9 +29,7 @@ SHAPES = (
     (64, 64, 4, 1),
     (64, 128, 8, 1),
 )
-PADDING = (
-    4  # of x's rows. MFMA reads 8 bytes at a time, which on 32 banks conflicts under any swizzle of 16-byte pieces
-)
+SPARE = 32  # bytes for each row of x, beside the stages and the sums of slices
 
 
 class Sliced(MainLoop):
@@ -42,10 +39,7 @@ class Sliced(MainLoop):
         t, x = self.tiling, self.a.values
         slices, ahead = t.k // TILE_K, t.stages - 1
         job, parts = self.schedule.first(), self.format.parts(t, self.a, self.b)[:-1]
-        shape, pitch = [t.stages, slices, t.m, TILE_K], TILE_K + PADDING
-        padded = strided(x.dtype, shape, [slices * t.m * pitch, t.m * pitch, pitch, 1])
-        layout = padded if self.target.name in ("gfx90a", "gfx942") else None
-        x_tiles = self.shared_tensor(dtype=x.dtype, shape=shape, layout=layout)
+        x_tiles = self.shared_tensor(dtype=x.dtype, shape=[t.stages, slices, t.m, TILE_K])
         weights = [self.shared_tensor(dtype=part.view.dtype, shape=[t.stages, *part.shape]) for part in parts]
         evict = "first" if t.m <= 16 else None  # one block of tokens reads each weight once
         rows = job.rows(t.m)
@@ -89,10 +83,10 @@ class Sliced(MainLoop):
 
     @staticmethod
     def tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
-        if not target.has("wgmma") and isinstance(problem.format, Packed):
+        if target.has("cp.async") and not target.has("wgmma") and isinstance(problem.format, Packed):
             for tokens, rows, across, slices in SHAPES:
                 t = Tiling(tokens, rows, slices * TILE_K, across * slices, swap=True)
-                taken = slices * tokens * (4 * rows * (slices > 1) + 8 * PADDING)
+                taken = slices * tokens * (4 * rows * (slices > 1) + SPARE)
                 yield t._replace(stages=problem.format.stages(t, target, 4, taken))
 
     @staticmethod

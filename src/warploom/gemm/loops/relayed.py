@@ -1,0 +1,56 @@
+"""Packed weights on AMD, which has no asynchronous copy: the next step's tiles wait in registers.
+
+Warps lie as in the sliced loop. One stage is enough, which leaves room in LDS for a tile of 128 tokens.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from warploom.dtypes import float32
+from warploom.gemm.formats.base import Part
+from warploom.gemm.formats.packed import PIECE, STRIP, Packed
+from warploom.gemm.loops.sliced import SHAPES, Sliced
+from warploom.gemm.outlet import Outlet
+from warploom.gemm.problem import Problem, Tiling
+from warploom.layout import strided
+from warploom.pipeline.relay import Leg, Relay
+from warploom.quant.packing import TILE_K
+from warploom.targets import Target
+
+LARGE = (128, 128, 8, 1), (128, 256, 8, 1)  # each weight is decoded for twice as many products
+PADDING = 4  # of x's rows. MFMA reads 8 bytes at a time, which conflicts under any swizzle of 16-byte pieces
+
+
+class Relayed(Sliced):
+    def run(self) -> None:
+        t, x, job = self.tiling, self.a.values, self.schedule.first()
+        slices, pitch, rows = t.k // TILE_K, TILE_K + PADDING, job.rows(t.m)
+        shape = [1, slices, t.m, TILE_K]
+        padded = strided(x.dtype, shape, [slices * t.m * pitch, t.m * pitch, pitch, 1])
+        x_tiles = self.shared_tensor(dtype=x.dtype, shape=shape, layout=padded)
+
+        def of_weights(part: Part) -> Leg:
+            tiles = self.shared_tensor(dtype=part.view.dtype, shape=[1, *part.shape])
+            return Leg(tiles, lambda step: {"src": part.view, "offsets": part.offsets(job, step)})
+
+        def of_x(k: int) -> Leg:
+            """A strip at a time, so that the lanes that store together span two rows and all the banks."""
+            strip = x_tiles[:, k // TILE_K, :, k % TILE_K : k % TILE_K + STRIP]
+            return Leg(strip, lambda step: {"src": x, "offsets": [job.row, step * t.k + k], "rows": rows})
+
+        weights = [of_weights(part) for part in self.format.parts(t, self.a, self.b)[:-1]]
+        total = self.register_tensor(dtype=float32, shape=[slices, t.n, t.m], init=0)
+        for _ in Relay(job.end, weights + [of_x(k) for k in self.static_range(0, t.k, STRIP)]):
+            codes = self.format.decode(x.dtype, *(leg.tiles[0] for leg in weights))
+            for _ in codes.multiply(lambda k: self.load_shared(x_tiles[0, :, :, k : k + PIECE]), total):
+                pass
+        self.put(Outlet(t, self.out, self.epilogue, (t.m, t.n)), self.sum(total, dim=0), job, 0, 0)
+
+    @staticmethod
+    def tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
+        if target.vendor == "amd" and isinstance(problem.format, Packed):
+            for tokens, rows, across, slices in SHAPES + LARGE:
+                t = Tiling(tokens, rows, slices * TILE_K, across * slices, stages=2, swap=True)  # one is in registers
+                if problem.format.stage_bytes(t) + 2 * PADDING * slices * tokens <= target.shared_bytes:
+                    yield t
