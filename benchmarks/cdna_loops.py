@@ -64,8 +64,8 @@ def operand(dtype: torch.dtype) -> torch.Tensor:
     return torch.empty(SIZE, DEPTH, dtype=dtype)
 
 
-def quantised(kind: str, dtype: torch.dtype, target: str) -> None:
-    wl.linear(operand(dtype), wl.quantize(torch.ones(SIZE, DEPTH, dtype=dtype), kind))
+def quantised(kind: str, dtype: torch.dtype, target: str, **options: int) -> None:
+    wl.linear(operand(dtype), wl.quantize(torch.ones(SIZE, DEPTH, dtype=dtype), kind, **options))
 
 
 def fp8(target: str) -> None:
@@ -86,6 +86,7 @@ PRODUCTS = {
     "flatmm": flatmm,
     **{kind: partial(quantised, kind, torch.float16) for kind in ("fp8_rowwise", "int8_rowwise")},
     **{f"{kind}-{name}": partial(quantised, kind, HALVES[name]) for kind in PACKED for name in HALVES},
+    **{f"int4_group_32-{name}": partial(quantised, "int4", HALVES[name], group_size=32) for name in HALVES},
 }
 
 

@@ -97,6 +97,14 @@ def test_every_code_keeps_its_value(device):
         torch.testing.assert_close(out, reference(*arguments).float(), rtol=0, atol=0, equal_nan=True)
 
 
+def test_a_nan_code_spoils_its_row_from_any_place(device):
+    x, ones = torch.ones(64, 128, device=device), torch.ones(64, 1, device=device)
+    w = x.to(E4M3)
+    x[::2, :32].diagonal().fill_(torch.nan)
+    out = guards.fp8_linear(x.to(E4M3), ones, w, ones[:1])
+    assert out[::2].isnan().all() and out[1::2].eq(128).all()
+
+
 def test_blocks_are_summed_in_fp32(device):
     x, w = torch.zeros(1, 384, device=device), torch.ones(8, 384, device=device)
     x[0, ::128] = torch.tensor([1.0, 1.0, -1.0])

@@ -18,14 +18,19 @@ from warploom.pipeline.relay import Leg, Relay
 from warploom.quant.packing import TILE_K
 from warploom.targets import Target
 
-LARGE = (128, 128, 8, 1), (128, 256, 8, 1)  # each weight is decoded for twice as many products
-PADDING = 4  # of x's rows. MFMA reads 8 bytes at a time, which conflicts under any swizzle of 16-byte pieces
+TALL = (128, 128, 8, 1)  # each weight is decoded for twice as many products
+WIDE = (128, 256, 8, 1)  # and x is read for twice as many, but 8-bit codes or small groups would spill
+
+
+def row_pitch(target: Target) -> int:
+    """Of x. MFMA reads 8 bytes at a time, which conflicts under any swizzle of 16-byte pieces, so rows are padded."""
+    return TILE_K + (8 if target.name == "gfx950" else 4)  # which has twice the banks
 
 
 class Relayed(Sliced):
     def run(self) -> None:
         t, x, job = self.tiling, self.a.values, self.schedule.first()
-        slices, pitch, rows = t.k // TILE_K, TILE_K + PADDING, job.rows(t.m)
+        slices, pitch, rows = t.k // TILE_K, row_pitch(self.target), job.rows(t.m)
         shape = [1, slices, t.m, TILE_K]
         padded = strided(x.dtype, shape, [slices * t.m * pitch, t.m * pitch, pitch, 1])
         x_tiles = self.shared_tensor(dtype=x.dtype, shape=shape, layout=padded)
@@ -50,7 +55,8 @@ class Relayed(Sliced):
     @staticmethod
     def tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
         if target.vendor == "amd" and isinstance(problem.format, Packed):
-            for tokens, rows, across, slices in SHAPES + LARGE:
+            light = problem.format.bits == 4 and problem.format.steps <= 1
+            for tokens, rows, across, slices in [*SHAPES, TALL] + [WIDE] * light:
                 t = Tiling(tokens, rows, slices * TILE_K, across * slices, stages=2, swap=True)  # one is in registers
-                if problem.format.stage_bytes(t) + 2 * PADDING * slices * tokens <= target.shared_bytes:
+                if problem.format.stage_bytes(t) + 2 * (row_pitch(target) - TILE_K) * slices * tokens <= target.shared_bytes:
                     yield t
