@@ -62,7 +62,7 @@ class Flatmm(Script):
         rows = Load(x.values, [height, BLOCK], lambda step: [job.row, step * BLOCK])
         for block, (x_tile,) in enumerate(pipelined(job.end, rows)):
             weights, scales = next_weights, next_of_x.reshape(height, 1, 1) * next_of_w.reshape(blocks, 1)
-            if block + 1 < job.end:  # the branch also stops clang from putting these loads off
+            if self.target.vendor == "nvidia" or block + 1 < job.end:  # a branch stops clang from delaying the loads
                 next_weights, next_of_x, next_of_w = fetch(block + 1)
             self.gemm(x_tile, weights.transpose(), product, accumulate=False, policy="column")
             self.fma(product.reshape(*total.shape), scales, total, out=total)

@@ -65,7 +65,7 @@ class Integers(Codes):
     def multiply(self, x: Callable[[int], RegisterTensor], total: RegisterTensor) -> Iterator[int]:
         """With few tokens there are fewer sums than weights to scale, and nothing is rounded to 16 bits."""
         dear = self.target.vendor == "amd" and self.dtype is not float16  # it has no arithmetic in bfloat16
-        if self.scales and (dear or total.shape[-1] * len(self.scales) <= MOST_TOKENS_TO_SCALE_SUMS):
+        if (dear and len(self.scales) == 1) or 0 < total.shape[-1] * len(self.scales) <= MOST_TOKENS_TO_SCALE_SUMS:
             step = TILE_K // len(self.scales)
             for first in self.static_range(0, TILE_K, step):
                 sums = self.register_tensor(dtype=float32, shape=total.shape, init=0)

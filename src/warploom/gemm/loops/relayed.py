@@ -58,5 +58,8 @@ class Relayed(Sliced):
             light = problem.format.bits == 4 and problem.format.steps <= 1
             for tokens, rows, across, slices in [*SHAPES, TALL] + [WIDE] * light:
                 t = Tiling(tokens, rows, slices * TILE_K, across * slices, stages=2, swap=True)  # one is in registers
-                if problem.format.stage_bytes(t) + 2 * (row_pitch(target) - TILE_K) * slices * tokens <= target.shared_bytes:
+                if (
+                    problem.format.stage_bytes(t) + 2 * (row_pitch(target) - TILE_K) * slices * tokens
+                    <= target.shared_bytes
+                ):
                     yield t
