@@ -38,8 +38,8 @@ class DataType:
     def limits(self) -> tuple[Any, Any]:
         """The least and greatest finite values."""
         if self.is_float:
-            largest = float(ml_dtypes.finfo(self.numpy).max)
-            return -largest, largest
+            info = ml_dtypes.finfo(self.numpy)
+            return float(info.min), float(info.max)
         if self.kind == "int":
             return -(1 << self.bits - 1), (1 << self.bits - 1) - 1
         return 0, 1 if self.kind == "bool" else (1 << self.bits) - 1
@@ -66,6 +66,8 @@ uint8: TypeAlias = DataType("uint8", 8, "uint", np.uint8)
 uint16: TypeAlias = DataType("uint16", 16, "uint", np.uint16)
 uint32: TypeAlias = DataType("uint32", 32, "uint", np.uint32)
 uint64: TypeAlias = DataType("uint64", 64, "uint", np.uint64)
+float4_e2m1fn: TypeAlias = DataType("float4_e2m1fn", 4, "float", ml_dtypes.float4_e2m1fn)
+float8_e8m0fnu: TypeAlias = DataType("float8_e8m0fnu", 8, "float", ml_dtypes.float8_e8m0fnu)
 float8_e4m3fn: TypeAlias = DataType("float8_e4m3fn", 8, "float", ml_dtypes.float8_e4m3fn)
 float8_e5m2: TypeAlias = DataType("float8_e5m2", 8, "float", ml_dtypes.float8_e5m2)
 float8_e4m3fnuz: TypeAlias = DataType("float8_e4m3fnuz", 8, "float", ml_dtypes.float8_e4m3fnuz)

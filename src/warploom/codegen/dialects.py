@@ -50,6 +50,7 @@ TYPES = {
     t.int4: "i8", t.int8: "i8", t.int16: "i16", t.int32: "int", t.int64: "i64",
     t.uint4: "u8", t.uint8: "u8", t.uint16: "u16", t.uint32: "u32", t.uint64: "u64",
     **dict.fromkeys((t.float8_e4m3fn, t.float8_e5m2, t.float8_e4m3fnuz, t.float8_e5m2fnuz), "u8"),
+    t.float4_e2m1fn: "u8", t.float8_e8m0fnu: "u8",
 }  # fmt: skip
 
 

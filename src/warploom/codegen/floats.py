@@ -13,6 +13,19 @@ from warploom.ir.operators import Operator
 from warploom.isa.machine import Writer
 from warploom.isa.mma import PTX_TYPES
 
+# Of the two types that are no small IEEE floats: the body of the function to float, and of that from float.
+_SPECIAL = {
+    t.float4_e2m1fn: (
+        "return bit_cast<float>(u32(x & 8) << 28 | u32(x & 7) << 22) * 0x1p126f;",
+        "float s = x < 0 ? -x : x;\n  if (x != x) return 7;\n  return bit_cast<u32>(x) >> 28 & 8 | "
+        "(s > .25f) + (s >= .75f) + (s > 1.25f) + (s >= 1.75f) + (s > 2.5f) + (s >= 3.5f) + (s > 5.f);",
+    ),
+    t.float8_e8m0fnu: (
+        "return bit_cast<float>(x == 0 ? 0x00400000u : x == 255 ? 0x7fc00000u : u32(x) << 23);",
+        "return x != x ? 255 : x < 0x1.8p-127f ? 0 : x > 0x1p127f ? 254 : bit_cast<u32>(x) + 0x00400000 >> 23;",
+    ),
+}
+
 
 def _ptx(c: Writer, name: str, result: str, parameters: str, code: str, inputs: str) -> str:
     constraint = {"float": "f", "u16": "h", "u32": "r"}[result]
@@ -34,6 +47,8 @@ def _fp8_format(dtype: DataType) -> tuple[int, int, str]:
 def widen(c: Writer, dtype: DataType) -> str:
     """The function from a narrow float's bits to float."""
     name = f"from_{dtype}"
+    if dtype in _SPECIAL:
+        return c.define(name, f"DEVICE float $name(u8 x) {{ {_SPECIAL[dtype][0]} }}")
     if dtype is t.bfloat16:
         return c.define(name, "DEVICE float $name(u16 x) { return bit_cast<float>(u32(x) << 16); }")
     if dtype is t.float16 and c.target.vendor == "amd":
@@ -52,6 +67,8 @@ def widen(c: Writer, dtype: DataType) -> str:
 def narrow(c: Writer, dtype: DataType) -> str:
     """The function from float to a narrow float's bits. It rounds to nearest even; 8-bit floats saturate."""
     name = f"to_{dtype}"
+    if dtype in _SPECIAL:
+        return c.define(name, f"DEVICE u8 $name(float x) {{\n  {_SPECIAL[dtype][1]}\n}}")
     if dtype.bits == 16 and c.target.vendor == "amd":
         kind = "_Float16" if dtype is t.float16 else "__bf16"
         return c.define(name, f"DEVICE u16 $name(float x) {{ return bit_cast<u16>(({kind})x); }}")

@@ -10,7 +10,7 @@ from functools import partial, reduce
 import numpy as np
 
 from warploom.compiler.context import Held, Lowering
-from warploom.dtypes import DataType, int8, int32, unsigned
+from warploom.dtypes import DataType, float16, int8, int32, unsigned
 from warploom.ir.core import Run
 from warploom.ir.expr import TRUE, Element, Expr, apply, as_expr, cast, fit, index, substitute
 from warploom.ir.memory import BarrierRef, GlobalMemory, Window
@@ -242,8 +242,9 @@ def recast(b: Lowering, held: Held, dtype: DataType) -> Held:
 
 
 def spill(b: Lowering, held: Held, swizzle: bool = True) -> Window:
-    """The tile in the group's scratch memory, ready to be read. 4-bit values take a byte each there."""
-    held = recast(b, held, int8) if held.registers.dtype.bits == 4 else held
+    """The tile in the group's scratch memory, ready to be read. 4-bit values are widened there."""
+    if (dtype := held.registers.dtype).bits == 4:
+        held = recast(b, held, float16 if dtype.is_float else int8)
     window = b.scratch(held.registers.dtype, held.layout.shape, swizzle)
     b.sync()
     store(b, window, held)

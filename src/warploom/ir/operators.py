@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from warploom.dtypes import DataType, float32
+from warploom.dtypes import DataType, float8_e8m0fnu, float32
 from warploom.ir.fma import fused_multiply_add
 
 
@@ -101,21 +101,29 @@ APPROXIMATE = (APPROX_EXP2, APPROX_LOG2, APPROX_RCP, APPROX_RSQRT, APPROX_SIN, A
 
 
 def convert(value: Any, dtype: DataType) -> Any:
-    """Converts as the hardware does: 8-bit floats saturate, and integers wrap."""
+    """Converts as the hardware does: floats of 8 bits or fewer saturate, and integers wrap."""
     value = np.asarray(value)
     if value.dtype != dtype.numpy:
-        if dtype.is_float and dtype.bits == 8:
+        if dtype.is_float and dtype.bits <= 8:
             value = value.astype(np.float32).clip(*dtype.limits)
+            if dtype.bits == 4:  # which has no NaN
+                value = np.nan_to_num(value, nan=dtype.limits[1])
+            elif dtype is float8_e8m0fnu:  # ml_dtypes rounds every subnormal up
+                value = np.where(value < 1.5 * dtype.limits[0], np.float32(dtype.limits[0]), value)
         elif value.dtype.kind == "V" or (dtype.is_float and dtype.bits == 16):  # narrow floats go by way of fp32
             value = value.astype(float32.numpy)
         value = value.astype(dtype.numpy)
-    if dtype.bits == 4:
-        value = value << 4 >> 4
-    return value[()]
+    return (from_nibbles(value, dtype) if dtype.bits == 4 else value)[()]
+
+
+def from_nibbles(value: Any, dtype: DataType) -> Any:
+    """The low four bits of each byte, as that type."""
+    bits = np.asarray(value).view(np.int8 if dtype.kind == "int" else np.uint8)
+    return np.asarray(bits << 4 >> 4).view(dtype.numpy)
 
 
 def compute(operator: Operator, dtype: DataType, *values: Any) -> Any:
     if operator is BITCAST:
-        return values[0].view(dtype.numpy)
+        return from_nibbles(values[0], dtype)[()] if dtype.bits == 4 else values[0].view(dtype.numpy)
     result = operator.meaning(*values)
     return result if result.dtype == dtype.numpy and dtype.bits > 4 else convert(result, dtype)

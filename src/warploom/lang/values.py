@@ -407,7 +407,7 @@ def operate(operator: Operator, *values: Any) -> Any:
     dtype = common_type(*values)
     if operator in _BITWISE and dtype.is_float:
         raise CompileError(f"bit operations need integers, not {dtype}: reinterpret the bits with `self.view`")
-    if (operator in _REAL and not dtype.is_float) or (dtype.is_float and dtype.bits == 8):
+    if (operator in _REAL and not dtype.is_float) or (dtype.is_float and dtype.bits <= 8):
         dtype = t.float32
     elif operator in op.COMPARISONS and dtype.kind == "uint" and any(to_expr(v).bounds[0] < 0 for v in values):
         dtype = dtype if dtype is t.uint64 else t.int64  # so that -1 is less than every unsigned value

@@ -173,6 +173,6 @@ def _element(element: Element) -> Closure:
         if dtype.bits > 4:
             return warp.registers[registers].view(dtype.numpy).take(index, axis=1)
         nibbles = warp.registers[registers].take(index // 2, axis=1) >> (index % 2 * 4).astype(np.uint8)
-        return op.convert(nibbles, dtype)
+        return op.from_nibbles(nibbles, dtype)
 
     return read

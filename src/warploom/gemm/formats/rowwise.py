@@ -35,7 +35,7 @@ class QuantizeRows(Script):
 
     def __call__(self, x: GlobalTensor, static: GlobalTensor | None, codes: GlobalTensor, scales: GlobalTensor) -> None:
         threads = min(MOST_THREADS, cdiv(self.k, 128 * RUN) * 128)
-        runs, row = min(MOST_RUNS, cdiv(self.k, threads * RUN)), self.blockIdx.x
+        runs, row = cdiv(self.k, threads * RUN) if self.k <= threads * RUN * MOST_RUNS else 1, self.blockIdx.x
         self.attrs.blocks, self.attrs.warps = x.shape[0], threads // self.target.warp_size
         width, largest = runs * threads * RUN, codes.dtype.limits[1]
 
@@ -51,14 +51,19 @@ class QuantizeRows(Script):
         self.wait_for_previous_kernel()
         held = read(0)  # the whole row, unless it is very long
         peaks = sizes(held)
-        for first in self.static_range(width, self.k, width):
+        for first in self.range(width, self.k, width, unroll=1):
             peaks = self.maximum(peaks, sizes(read(first)))
         peak = self.view(self.max(peaks, dim=0, keepdim=True), dtype=float32)
         usual = self.maximum(peak / largest, SMALLEST_SCALE) if static is None else static[0].item()
         scale = self.where(peak < math.inf, usual, peak)
-        for first in self.static_range(0, self.k, width):
-            values = (read(first) if first else held).to(float32) * (1 / scale)
+
+        def write(values: RegisterTensor, first: Int) -> None:
+            values = values.to(float32) * (1 / scale)
             if codes.dtype is int8:
                 values = self.round(self.minimum(self.maximum(values, -128.0), 127.0))
             self.store_global(codes[row], values.to(codes.dtype), offsets=[first])
+
+        write(held, 0)
+        for first in self.range(width, self.k, width, unroll=1):
+            write(read(first), first)
         self.store_global(scales, scale, offsets=[row])
