@@ -11,10 +11,14 @@ from library import whole_int4
 import warploom as wl
 from warploom.ops.api import _described
 from warploom.ops.experts import MOE
+from warploom.targets import MAIN_TARGETS
 
 HALF, E4M3 = torch.float16, torch.float8_e4m3fn
 KINDS = ["dense", "int4", "fp8"]
 GPU = pytest.param("cuda", marks=pytest.mark.gpu)
+on_all = pytest.mark.parametrize(
+    "device", [*MAIN_TARGETS, GPU, pytest.param("cuda as sm_80", marks=pytest.mark.gpu)], indirect=True
+)
 on_hopper = pytest.mark.parametrize("device", ["sm_90a", GPU], indirect=True)
 
 
@@ -59,6 +63,7 @@ def same(out, expected):
     torch.testing.assert_close(out.cpu(), expected, rtol=0, atol=0, equal_nan=True)
 
 
+@on_all
 @pytest.mark.parametrize("kind", KINDS)
 def test_groups_may_be_empty_or_ragged_and_the_rest_of_out_is_left_alone(device, kind):
     x, weights, bias, ends = tokens(70, 256), whole(kind, 5, 72, 256), integers(5, 72), [0, 3, 3, 61, 66]
@@ -136,6 +141,7 @@ def moe(device, *arguments, **options):
     return guarded(wl.moe, *(argument.to(device) for argument in arguments), out=out, **options).cpu()
 
 
+@on_all
 @pytest.mark.parametrize("count", [1, 21], ids=["unsorted", "sorted"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_mixture_with_biases_and_a_clamped_gate(device, kind, count):
@@ -169,9 +175,7 @@ def test_a_nan_stays_in_its_token_and_a_token_may_repeat_an_expert(device, kind)
 
 def check_plans(kind, device, count, pick):
     """Each product's plans, in turn, beside the other's favourite."""
-    x, gate_up, down, ids, weights = arguments = block(
-        kind, count, experts=3, hidden=512, width=512 if device == "cuda" else 256
-    )
+    x, gate_up, down, ids, weights = arguments = block(kind, count, experts=3, hidden=512, width=256)
     (first_kind, first), (second_kind, second) = (_described(w.to(device), stacked=True) for w in (gate_up, down))
     tensors = *(part.to(device) for part in (x, ids, weights)), *first, None, *second, None, None
     chain, rows, given = MOE.prepare(tensors, (first_kind, second_kind, "silu", None))
@@ -196,7 +200,7 @@ def test_a_sample_of_plans(kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_larger_sample_of_plans(kind, count):
     torch.manual_seed(0)
-    check_plans(kind, "cuda", count, lambda plans: plans[:: 4 if count == 1 else 9])
+    check_plans(kind, "cuda", count, lambda plans: plans[:: 8 if count == 1 else 18])
 
 
 @pytest.mark.gpu

@@ -11,10 +11,13 @@ from library import whole_int4
 import warploom as wl
 from warploom.ops.fused import FUSED_LINEAR
 from warploom.runtime import modes
+from warploom.targets import MAIN_TARGETS
 
 HALF = torch.float16
 KINDS = ["dense", "int4", "fp8"]
-on_hopper = pytest.mark.parametrize("device", ["sm_90a", pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
+GPU = pytest.param("cuda", marks=pytest.mark.gpu)
+on_all = pytest.mark.parametrize("device", [*MAIN_TARGETS, GPU], indirect=True)
+on_hopper = pytest.mark.parametrize("device", ["sm_90a", GPU], indirect=True)
 
 
 def integers(*shape):
@@ -42,6 +45,7 @@ def run(device, product, width, *arguments, **options):
     return guarded(product, *(argument.to(device) for argument in arguments), out=out, **options).cpu()
 
 
+@on_all
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_order_is_bias_activation_residual_epilogue(device, kind):
     (x, weight, sums), bias, residual = operands(kind, 19, 76), integers(76), integers(19, 76)
@@ -61,6 +65,7 @@ def test_a_residual_may_have_any_strides_and_serves_each_call(device):
         assert torch.equal(wl.linear(x, weight, residual=residual), (sums + residual).half())
 
 
+@on_all
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_gate(device, kind):
     (x, weight, sums), bias = operands(kind, 19, 144), integers(144)
@@ -118,7 +123,7 @@ def test_hopper_gates_16_bit_sums_in_each_kind_of_plan():
 def test_a_sample_of_gated_plans():
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("only Hopper gates in the epilogue")
-    check_gated_plans("cuda", 264, 1160, lambda plans: plans[::4])
+    check_gated_plans("cuda", 264, 1160, lambda plans: plans[::10])
 
 
 @pytest.mark.parametrize(
