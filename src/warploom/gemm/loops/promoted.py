@@ -102,6 +102,8 @@ class Promoted(MainLoop):
     def tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
         if target.has("wgmma") and isinstance(problem.format, Fp8Pairs) and all(map(suits_tma, (problem.a, problem.b))):
             for t in _shapes():
+                if problem.routing and problem.routing.sources and t.swap and t.m > 64 and t.warpgroups > 1:
+                    continue  # the producer's registers cannot hold the addresses of so many long rows
                 # A shallow ring streams better, and half of the memory lets the next kernel in.
                 room = SHARED_BYTES if t.y > 16 or not t.swap else SHARED_BYTES // 2 if t.k <= 256 else 170 << 10
                 yield filled(t, problem, room, wide=not problem.has_long_epilogue, enough=3)
