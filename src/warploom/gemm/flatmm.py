@@ -38,32 +38,37 @@ class Flatmm(Script):
 
     def __call__(self, x: Operand, w: Operand, out: GlobalTensor) -> None:
         assert x.scales is not None and w.scales is not None
-        (n, k), pitch, x_scales, w_scales = w.values.shape, w.values.strides[0], x.scales, w.scales
+        n, k, x_scales, w_scales = out.shape[1], x.values.shape[1], x.scales, w.scales
         height, width, blocks = self.tile_m, self.tile_n, cdiv(self.tile_n, BLOCK)
         job = Tiles(out.shape, (height, width), k // BLOCK, swap=True).first()
         self.attrs.warps, self.attrs.tensor_memory = 8 if width >= BLOCK else 4, False
-        patches = self.global_view(
-            w.values.pointer, shape=[n // PATCH, k // PATCH, PATCH, PATCH], strides=[PATCH * pitch, PATCH**2, PATCH, 1]
-        )
+        amd = self.target.vendor == "amd"
+        strides = [PATCH * w.values.strides[0], PATCH**2, PATCH, 1] if amd else None  # bounded, as buffer loads need
+        patches = self.global_view(w.values.pointer, shape=[n // PATCH, k // PATCH, PATCH, PATCH], strides=strides)
 
-        def fetch(block: Int) -> tuple[RegisterTensor, RegisterTensor, RegisterTensor]:
+        def weights(block: Int) -> RegisterTensor:
             offsets = [job.column // PATCH, block * (BLOCK // PATCH), 0, 0]
             shape = [width // PATCH, PATCH, BLOCK // PATCH, PATCH]
-            return (
-                self.load_global(patches, offsets=offsets, shape=shape, dims=[0, 2, 1, 3]).reshape(width, BLOCK),
-                self.load_global(x_scales, offsets=[block, job.row], shape=[height], dims=[1]),
-                self.load_global(w_scales, offsets=[block, job.column // BLOCK], shape=[blocks], dims=[1]),
-            )
+            return self.load_global(patches, offsets=offsets, shape=shape, dims=[0, 2, 1, 3]).reshape(width, BLOCK)
+
+        def scales(block: Int) -> tuple[RegisterTensor, RegisterTensor]:
+            of_x = self.load_global(x_scales, offsets=[block, job.row], shape=[height], dims=[1])
+            of_w = self.load_global(w_scales, offsets=[block, job.column // BLOCK], shape=[blocks], dims=[1])
+            return of_x.reshape(height, 1, 1), of_w.reshape(blocks, 1)
 
         total = self.register_tensor(dtype=float32, shape=[height, blocks, width // blocks], init=0)
         product = self.register_tensor(dtype=float32, shape=[height, width])
         self.wait_for_previous_kernel()
-        next_weights, next_of_x, next_of_w = fetch(0)
+        upcoming, (of_x, of_w) = weights(0), scales(0)
         rows = Load(x.values, [height, BLOCK], lambda step: [job.row, step * BLOCK])
         for block, (x_tile,) in enumerate(pipelined(job.end, rows)):
-            weights, scales = next_weights, next_of_x.reshape(height, 1, 1) * next_of_w.reshape(blocks, 1)
-            if self.target.vendor == "nvidia" or block + 1 < job.end:  # a branch stops clang from delaying the loads
-                next_weights, next_of_x, next_of_w = fetch(block + 1)
-            self.gemm(x_tile, weights.transpose(), product, accumulate=False, policy="column")
-            self.fma(product.reshape(*total.shape), scales, total, out=total)
+            if amd:  # its loads return in order, so the scales come a step early too
+                current, factors = upcoming, of_x * of_w
+                if block + 1 < job.end:  # the branch also stops clang from delaying the loads
+                    upcoming, (of_x, of_w) = weights(block + 1), scales(block + 1)
+            else:
+                factors = scales(block)[0] * w_scales[block, job.column // BLOCK].item()
+                current, upcoming = upcoming, weights(block + 1)
+            self.gemm(x_tile, current.transpose(), product, accumulate=False, policy="column")
+            self.fma(product.reshape(*total.shape), factors, total, out=total)
         self.store_global(out, total.reshape(height, width).to(out.dtype), offsets=[job.row, job.column])
