@@ -33,7 +33,7 @@ class StackedWeight:
 
     def _hold(self, like: Any, parts: Mapping[str, Tensor]) -> StackedWeight:
         self.parts, self.first = dict(parts), replace(like, **{name: part[0] for name, part in parts.items()})
-        self.shape: tuple[int, int, int] = (len(next(iter(parts.values()))), *like.shape)
+        self.shape: tuple[int, ...] = (len(next(iter(parts.values()))), *like.shape)
         return self
 
     def __len__(self) -> int:
