@@ -1,7 +1,7 @@
 """A real model's loss on a fixed text: as published, then quantised, saved and reloaded.
 
 On a GPU the layers run our kernels. Without one they multiply by their dequantised weights in fp32, which leaves out
-FP8's rounding of activations.
+the rounding of activations to 8 bits.
 """
 
 import argparse
