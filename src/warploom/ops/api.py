@@ -182,7 +182,8 @@ def fp8_linear(
 
     Scales are per 1x128 of `x` and per 128x128 of `w`, or else each is per row, as [M, 1] or [N, 1], or one element.
     """
-    if isinstance(x_scale, Tensor) and x_scale.numel() == 1 and isinstance(x, Tensor):
+    by_rows = isinstance(w_scale, Tensor) and w_scale.shape[-1:] in ((), (1,))
+    if by_rows and isinstance(x_scale, Tensor) and x_scale.numel() == 1 and isinstance(x, Tensor):
         x_scale = x_scale.reshape(1).expand(*x.shape[:-1], 1)
     return FP8_LINEAR.call((x, x_scale, w, w_scale, out), (out_dtype if out is None else None,))
 
