@@ -1,17 +1,16 @@
 """A library product with an epilogue of one's own: Gemma's soft cap on the logits, before they are rounded."""
 
-import math
-
 import torch
 
 import warploom as wl
 
 CAP = 30.0
+maths = wl.Class()  # has the builtins that a kernel finds on `self`
 
 
 def soft_cap(logits: wl.RegisterTensor) -> wl.RegisterTensor:
     """Kernel code, which gets the fp32 sums a tile at a time."""
-    return CAP * math.tanh(logits / CAP)
+    return CAP * maths.tanh(logits / CAP)
 
 
 def main(device: str) -> None:
