@@ -152,7 +152,11 @@ HALF = torch.ones(4, 8, dtype=torch.float16)
         ({"bias": HALF[0]}, ValueError, r"`bias` must have shape \[4\], not \[8\]"),
         ({"x": HALF[:3]}, ValueError, r"`out` must have shape \[3, 4\], not \[4, 4\]"),
         ({"out_dtype": torch.float32}, TypeError, "`out` must be torch.float32, as `out_dtype` is, not torch.float16"),
-        ({"activation": "tanh"}, ValueError, "must be None or one of relu, gelu, silu, gelu_tanh, relu2, not 'tanh'"),
+        (
+            {"activation": "tanh"},
+            ValueError,
+            "`activation` must be None or one of relu, gelu, silu, gelu_tanh, relu2, not 'tanh'",
+        ),
     ],
 )
 def test_a_bad_argument_is_named_and_nothing_is_written(changes, error, message):
