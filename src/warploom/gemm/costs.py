@@ -13,6 +13,7 @@ import numpy as np
 
 from warploom.gemm.problem import Tiling
 from warploom.pipeline.schedule import clusters_at_once
+from warploom.pipeline.stream_k import StreamK
 
 UNIT = 64 * 64 * 16  # multiply-adds
 MMA_WIDTH = 8  # of the narrowest product
@@ -29,6 +30,7 @@ class Work(NamedTuple):
     resident: int = 1  # of those, how many come from one launch
     hidden_store: bool = False  # a tile leaves during the next one's steps
     narrow: bool = False  # it uses mma.sync, with K sliced over warps
+    streamed: bool = False  # its schedule is `StreamK`
 
 
 class Rates(NamedTuple):
@@ -58,6 +60,9 @@ class Rates(NamedTuple):
     last_store: float = 0
     reduce: float = 0
     reduce_area: float = 0
+    publish: float = 1.5  # of stream-K: to store a part and count it in
+    gather: float = 0.2  # to fetch another's part
+    gather_area: float = 0.2  # more, for each 64 x 64 sums that a block stores or fetches
     sharpness: float = 1  # of the maximum over limits, which overlap imperfectly
 
     @staticmethod
@@ -104,7 +109,10 @@ class Model:
         )
         serial = (r.serial_multiply * multiply + r.serial_arithmetic * w.arithmetic) * 4 / w.warps + r.step
         finish = np.where(w.splits > 1, r.reduce + r.reduce_area * area, r.tile + r.store * area * (1 - w.hidden_store))
-        between = (waves - 1) * finish
+        between, blocks, meeting = (waves - 1) * finish, jobs * cluster / waves, 0
+        if w.streamed.any():
+            usual, shared = (turns, waves, between, blocks, meeting), self._streamed(jobs, steps, finish, r)
+            turns, waves, between, blocks, meeting = (np.where(w.streamed, *pair) for pair in zip(shared, usual))
         fetched = jobs * cluster * steps * (w.m * a_row + w.n * b_row / w.peers) / 1024
         streaming = slowest(
             turns * steps * throughput + between,
@@ -115,8 +123,27 @@ class Model:
             * (k * (m * a_size + n * b_size * (1 + r.reread * np.minimum(rows - 1, 1))) + out_size * m * n)
             / 1e6,
         )
-        alone = w.fits == np.minimum(turns, w.resident)
-        crowded = ~alone & (jobs * cluster > 0.85 * sms * waves)
+        alone = w.fits == np.minimum(np.ceil(turns), w.resident)
+        crowded = ~alone & (blocks > 0.85 * sms)
         streaming *= 1 + r.crowding * crowded
         fixed = r.launch + r.alone * alone + r.cluster * (cluster > 1) + r.last_store * area + finish
-        return np.where(np.ceil(max(k, 1) / w.k) < w.splits, np.inf, fixed + streaming)
+        return np.where(np.ceil(max(k, 1) / w.k) < w.splits, np.inf, fixed + streaming + meeting)
+
+    def _streamed(self, jobs: Any, steps: Any, finish: Any, r: Rates) -> tuple[Any, ...]:
+        """Under stream-K: turns and waves, in tiles; the time between jobs; the blocks; and the time to add parts."""
+        w, steps = self.columns, np.maximum(steps, 1)
+        at_once = np.maximum(1, clusters_at_once(w.peers, self.sms))
+        room = np.maximum(1, clusters_at_once(w.peers, self.sms * w.blocks_per_sm))
+        whole, left = np.divmod(np.ceil(jobs), room)
+        length, span = StreamK.lengths(left, steps, room, w.m * w.n, np.minimum, np.maximum)
+        sharers, share = np.ceil(left * span / length), (left > 0) * length / steps
+        straddles = (left > 0) & (span % length > 0)
+        parts, area = np.ceil(span / length) + straddles / 2, w.m * w.n / 4096
+        meeting = r.publish + r.gather * (parts - 1) + r.gather_area * area * (parts + straddles)
+        return (
+            whole * w.blocks_per_sm + np.ceil(sharers / at_once) * share,
+            whole + share,
+            (whole + (left > 0) - 1) * finish,
+            np.where(whole > 0, room, sharers) * w.peers,
+            meeting * (left > 0) * (length < steps) + r.publish / 16,  # a plain schedule wins a tie
+        )

@@ -20,7 +20,7 @@ from warploom.gemm.loops.streaming import Streaming
 from warploom.gemm.loops.tcgen05 import Tcgen05
 from warploom.gemm.loops.wgmma import Wgmma
 from warploom.gemm.problem import Operand, Problem
-from warploom.pipeline import Persistent
+from warploom.pipeline import Persistent, StreamK
 from warploom.pipeline.groups import Groups, PersistentGroups
 from warploom.runtime import cache as disk
 from warploom.runtime import modes, tuner
@@ -44,7 +44,7 @@ def plans(problem: Problem, target: Target) -> list[Plan]:
     return [
         Plan(loop, t, PersistentGroups if schedule is Persistent else Groups)
         for loop, t, schedule in found
-        if t.peers == 1 and t.m <= highest
+        if t.peers == 1 and t.m <= highest and schedule is not StreamK
     ]
 
 
@@ -82,7 +82,7 @@ class Layer:
         self.before, self.problem, self.after, self.given = before, problem, after, given
         self.plans = plans(problem, target)
         sizes = problem.format.size, problem.format.weight_size, problem.out.dtype.itemsize
-        self.model = Model([(p.tiling, p.loop.work(p.tiling, problem.format)) for p in self.plans], sizes, target.sms)
+        self.model = Model([(plan.tiling, plan.work(problem.format)) for plan in self.plans], sizes, target.sms)
         self.rates = self.plans[0].loop.rates
         self.programs: dict[Plan, Program] = {}
         self.choices: dict[int, Plan] = {}  # by rounded M

@@ -36,6 +36,7 @@ class Scratch:
     pointer: Var
     nbytes: Expr
     clean: bool
+    reused: bool  # by later launches
 
 
 @dataclass(frozen=True)

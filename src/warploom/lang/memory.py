@@ -90,14 +90,19 @@ class Memory(TileArithmetic, Atomics):
         memory = GlobalMemory(ptr.base, ptr.offset, dtype, sizes, steps)
         return GlobalTensor(memory, (as_expr(0),) * len(sizes), tuple(range(len(sizes))))
 
-    def global_tensor(self, dtype: DataType, shape: Sequence[Int], *, requires_clean: bool) -> GlobalTensor:
-        """Scratch memory for one launch of the whole grid; zeros at first if `requires_clean`."""
+    def global_tensor(
+        self, dtype: DataType, shape: Sequence[Int], *, requires_clean: bool, reuse: bool = False
+    ) -> GlobalTensor:
+        """Scratch memory for one launch of the whole grid. If `requires_clean` it is zeros, and must be left so.
+
+        With `reuse` it is part of the stream's workspace, which a launch neither allocates nor clears.
+        """
         kernel = builder().kernel
         pointer = kernel.add_pointer("scratch", t.int64, 16)
         sizes = (cast(size, t.int64) for size in _sizes(shape))
         nbytes = math.prod(sizes, start=as_expr(_storable(dtype).nbytes, t.int64))
         kernel.host_value(nbytes, "the size of a `global_tensor`")
-        kernel.scratch.append(Scratch(pointer, nbytes, bool(requires_clean)))
+        kernel.scratch.append(Scratch(pointer, nbytes, bool(requires_clean), bool(reuse)))
         return self.global_view(Pointer(pointer, as_expr(0, t.int64), dtype), shape=shape)
 
     def shared_tensor(

@@ -6,6 +6,7 @@ from warploom.pipeline.outbox import DeferredOutbox, Outbox
 from warploom.pipeline.ring import Cursor, Ring
 from warploom.pipeline.schedule import Job, Persistent, Tiles, banded_tile, chiplet_order
 from warploom.pipeline.split_k import sum_over_cluster
+from warploom.pipeline.stream_k import StreamK
 
 __all__ = [
     "Cursor",
@@ -17,6 +18,7 @@ __all__ = [
     "PageTable",
     "Persistent",
     "Ring",
+    "StreamK",
     "Tiles",
     "banded_tile",
     "chiplet_order",

@@ -16,6 +16,17 @@ ROWS, UNIT = 16, 8  # of the sums that a warp holds together, and that can be se
 QUAD = 4  # what a lane holds of those
 
 
+def as_quads(sums: RegisterTensor) -> RegisterTensor:
+    """In the order of lanes' registers, as [units, tiles of rows, the rest], so that each lane moves 16 bytes."""
+    tiles, units = sums.shape[0] // ROWS, sums.shape[1] // UNIT
+    return sums.reshape(tiles, 2, 8, units, 4, 2).permute(3, 0, 2, 4, 1, 5).reshape(units, tiles, ROWS * UNIT)
+
+
+def from_quads(quads: RegisterTensor) -> RegisterTensor:
+    units, tiles, _ = quads.shape
+    return quads.reshape(units, tiles, 8, 4, 2, 2).permute(1, 4, 2, 0, 3, 5).reshape(tiles * ROWS, units * UNIT)
+
+
 class Inbox(Class):
     """Each of a cluster's `blocks` owns sums [rows, columns], and has a place for the part from each of `sources`.
 
@@ -25,15 +36,13 @@ class Inbox(Class):
 
     def __init__(self, sources: int, rows: int, columns: int, blocks: int, groups: int = 1, group: Any = 0) -> None:
         self.blocks = blocks
-        shape = [groups, sources, cdiv(columns, UNIT), rows // ROWS, ROWS * UNIT]  # in the order of lanes' registers
+        shape = [groups, sources, cdiv(columns, UNIT), rows // ROWS, ROWS * UNIT]
         self.parts = self.shared_tensor(dtype=float32, shape=shape, layout=row_major(float32, shape))[group]
         self.delivered = self.mbarrier.alloc(counts=[1] * groups)[group] if blocks > 1 else None
 
     def send(self, part: RegisterTensor, owner: Any, source: Any, tile: Any = 0) -> None:
-        tiles, units = part.shape[0] // ROWS, part.shape[1] // UNIT
-        quads = part.reshape(tiles, 2, 8, units, 4, 2).permute(3, 0, 2, 4, 1, 5).reshape(units, tiles, ROWS * UNIT)
         parts = self.cluster.map_shared_addr(self.parts, owner) if self.blocks > 1 else self.parts
-        self.store_shared(parts, quads, offsets=[source, 0, tile, 0], mbarrier=self.delivered)
+        self.store_shared(parts, as_quads(part), offsets=[source, 0, tile, 0], mbarrier=self.delivered)
 
     def total(self, columns: int, own: RegisterTensor | None = None) -> RegisterTensor:
         """Waits for parts that are that wide, and adds them, to `own` if the block kept its part."""
@@ -47,8 +56,7 @@ class Inbox(Class):
         spread = coalesced([units, tiles, ROWS * UNIT // QUAD], self.num_threads, 1, [2, 1, 0]) * local(1, 1, QUAD)
         layout = spread if own is None else None
         parts = [self.load_shared(self.parts[source, :units], layout=layout) for source in self.static_range(sources)]
-        quads = sum(parts[1:], parts[0]).reshape(units, tiles, 8, 4, 2, 2)
-        total = quads.permute(1, 4, 2, 0, 3, 5).reshape(tiles * ROWS, columns)
+        total = from_quads(sum(parts[1:], parts[0]))
         return total if own is None else own + total
 
     def exchange(self, sums: RegisterTensor) -> Iterator[tuple[RegisterTensor, int]]:

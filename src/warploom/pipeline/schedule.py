@@ -87,6 +87,7 @@ class Tiles(Class):
         self.count = math.prod([*self.batches, self.rows, self.columns])
         self.attrs.cluster_blocks = self.blocks
         split = self.cluster.blockRank % splits
+        self.all_steps = steps
         self.steps = steps * split // splits, steps * (split + 1) // splits
         self.band: Int = 1 if swap else BAND
         self.attrs.blocks = self.grid()
@@ -143,14 +144,18 @@ class Persistent(Tiles):
     """The fewest blocks that finish in the fewest waves, each with several jobs. K is not divided."""
 
     def grid(self) -> Any:
-        self.static_assert(self.splits == 1, "a persistent schedule cannot divide K")
+        self.clusters = self.before_launch(cdiv(self.count, cdiv(self.count, self.room())))
+        return self.clusters * self.blocks
+
+    def room(self) -> int:
+        """How many clusters run at once. It shapes the bands for such a wave."""
+        self.static_assert(self.splits == 1, "a persistent schedule cannot divide K within a cluster")
         room = max(1, clusters_at_once(self.blocks, self.target.sms * builder().kernel.min_blocks_per_sm))
-        self.clusters = self.before_launch(cdiv(self.count, cdiv(self.count, room)))
         # A wave should cover a square of the output. If M is small it covers all of M, and the weights are read once.
         aspect = self.tile[1] / (self.tile[0] * self.peers)
         square = max(1, round(math.sqrt(room / aspect if self.swap else room * aspect)))
         self.band = self.before_launch(1 if self.swap and self.m <= 2048 else square)
-        return self.clusters * self.blocks
+        return room
 
     def first(self) -> Job:
         return self.job(self.blockIdx.x // self.blocks)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from warploom.compiler.launch import plan_launch
 from warploom.compiler.passes import run_passes
 from warploom.errors import CompileError, MemoryAccessError
 from warploom.lang.trace import trace
-from warploom.runtime import modes
+from warploom.runtime import modes, workspace
 from warploom.runtime.arguments import Arguments, as_buffer
 from warploom.runtime.built import BuiltKernel
 from warploom.sim.grid import Buffer, Observer, simulate_launch
@@ -41,11 +41,6 @@ class Candidate:
         return self._fitted(known, target, kernel.stage_bytes - excess)
 
 
-def _scratch(built: BuiltKernel, sizes: Sequence[int], device: torch.device) -> list[torch.Tensor]:
-    makers = (torch.zeros if scratch.clean else torch.empty for scratch in built.kernel.scratch)
-    return [make(size, dtype=torch.uint8, device=device) for make, size in zip(makers, sizes, strict=True)]
-
-
 def run(built: BuiltKernel, arguments: Arguments, device: torch.device) -> None:
     if (wanted := modes.PRECOMPILING.get()) is not None:
         wanted[built] = None
@@ -58,14 +53,16 @@ def run(built: BuiltKernel, arguments: Arguments, device: torch.device) -> None:
     if 0 not in launch.grid:
         if device.index not in built.launchers:
             built.launchers[device.index] = built.load(launch, device.index)
-        if sizes:  # each launch has its own, so that streams share nothing
-            tensors += _scratch(built, sizes, device)
-        built.launchers[device.index].run(launch, [tensor.data_ptr() for tensor in tensors])
+        scratch, _alive = workspace.finder(built.kernel.scratch, sizes, device)() if sizes else ([], None)
+        built.launchers[device.index].run(launch, [tensor.data_ptr() for tensor in tensors] + scratch)
 
 
 def run_simulated(built: BuiltKernel, arguments: Arguments, observer: Observer | None = None) -> None:
     launch, sizes = plan_launch(built.kernel, arguments.scalars)
-    scratch = list(zip(_scratch(built, sizes, torch.device("cpu")), built.kernel.scratch, strict=True))
+    scratch = [
+        ((torch.zeros if declared.clean else torch.empty)(size, dtype=torch.uint8, device="cpu"), declared)
+        for size, declared in zip(sizes, built.kernel.scratch, strict=True)
+    ]
     buffers = [as_buffer(name, tensor) for name, tensor in arguments.tensors.items()]
     buffers += [
         Buffer(tensor.data_ptr(), tensor.numpy(), "byte {} of a `global_tensor`".format, initialised=declared.clean)

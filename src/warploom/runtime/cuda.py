@@ -12,7 +12,7 @@ import functools
 import operator
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from ctypes import byref, c_int, c_uint, c_uint64, c_void_p
+from ctypes import byref, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +27,7 @@ FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION = 4
 LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 6
 STREAM_CAPTURE_MODE_RELAXED = 2
+STREAM_NON_BLOCKING = 1
 TENSOR_MAP_DATA_TYPE = {1: 0, 2: 1, 4: 2, 8: 4}  # the unsigned integer of so many bytes
 TENSOR_MAP_SWIZZLE = {0: 0, 32: 1, 64: 2, 128: 3}
 TENSOR_MAP_INTERLEAVE_NONE = 0
@@ -92,6 +93,28 @@ def pack(image: bytes, name: str, first: Launch, device: int) -> Callable[[Launc
             _check(status, f"launch {name} on cuda:{device} as {launch}")
 
     return run
+
+
+def capture_of(stream: int, device: int) -> int:
+    """The number of the graph capture that the stream is in, or 0."""
+    capturing, number = c_int(), c_uint64()
+    arguments = c_void_p(stream), byref(capturing), byref(number), None, None, None
+    if _driver().cuStreamGetCaptureInfo_v2(*arguments):  # this thread may have no context yet
+        with _on(device):
+            _check(_driver().cuStreamGetCaptureInfo_v2(*arguments), "say whether a stream is being captured")
+    return capturing.value and number.value + 1
+
+
+def zeros(nbytes: int, device: int) -> int:
+    """The address of new memory. It is cleared by the time of return, even during a capture."""
+    driver, address, stream = _driver(), c_uint64(), c_void_p()
+    with _on(device), _relaxed_capture():
+        _check(driver.cuMemAlloc_v2(byref(address), c_size_t(nbytes)), f"allocate a workspace of {nbytes} bytes")
+        _check(driver.cuStreamCreate(byref(stream), STREAM_NON_BLOCKING), "create a stream")
+        _check(driver.cuMemsetD8Async(address, 0, c_size_t(nbytes), stream), "clear a workspace")
+        _check(driver.cuStreamSynchronize(stream), "clear a workspace")
+        _check(driver.cuStreamDestroy_v2(stream), "destroy a stream")
+    return address.value
 
 
 def _config(launch: Launch) -> _LaunchConfig:

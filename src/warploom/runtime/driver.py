@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import threading
 import warnings
+from types import ModuleType
 
 import torch
 
@@ -41,6 +42,10 @@ def device_target(index: int) -> Target:
     return dataclasses.replace(target, sms=gpu.multi_processor_count)
 
 
+def vendor() -> ModuleType:
+    return hip if torch.version.hip else cuda
+
+
 class Launcher(threading.local):
     """Loads the kernel `name`, and makes room for the arguments of launches like `first`.
 
@@ -50,5 +55,4 @@ class Launcher(threading.local):
     """
 
     def __init__(self, binary: Binary, name: str, first: Launch, device: int) -> None:
-        pack = hip.pack if torch.version.hip else cuda.pack
-        self.run = pack(binary.image, name, first, device)
+        self.run = vendor().pack(binary.image, name, first, device)

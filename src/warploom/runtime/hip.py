@@ -8,7 +8,7 @@ import functools
 import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from ctypes import byref, c_int, c_void_p
+from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 from pathlib import Path
 
 import torch
@@ -18,6 +18,7 @@ from warploom.ir.launch import Launch
 from warploom.runtime.parameters import Parameters
 
 STREAM_CAPTURE_MODE_RELAXED = 2
+STREAM_NON_BLOCKING = 1
 
 _loading = threading.Lock()
 
@@ -48,18 +49,44 @@ def pack(image: bytes, name: str, first: Launch, device: int) -> Callable[[Launc
     return run
 
 
+def capture_of(stream: int, device: int) -> int:
+    """The number of the graph capture that the stream is in, or 0."""
+    capturing, number = c_int(), c_uint64()
+    status = _runtime().hipStreamGetCaptureInfo(c_void_p(stream), byref(capturing), byref(number))
+    _check(status, "say whether a stream is being captured")
+    return capturing.value and number.value + 1
+
+
+def zeros(nbytes: int, device: int) -> int:
+    """The address of new memory. It is cleared by the time of return, even during a capture."""
+    runtime, address, stream = _runtime(), c_uint64(), c_void_p()
+    with _on(device), _relaxed_capture():
+        _check(runtime.hipMalloc(byref(address), c_size_t(nbytes)), f"allocate a workspace of {nbytes} bytes")
+        _check(runtime.hipStreamCreateWithFlags(byref(stream), STREAM_NON_BLOCKING), "create a stream")
+        _check(runtime.hipMemsetAsync(address, 0, c_size_t(nbytes), stream), "clear a workspace")
+        _check(runtime.hipStreamSynchronize(stream), "clear a workspace")
+        _check(runtime.hipStreamDestroy(stream), "destroy a stream")
+    return address.value
+
+
 @functools.cache  # which also keeps the image alive, as the runtime may read it later
 def _load(image: bytes, name: str, device: int) -> c_void_p:
     runtime, module, function = _runtime(), c_void_p(), c_void_p()
-    mode = c_int(STREAM_CAPTURE_MODE_RELAXED)  # loading allocates, which would spoil a graph capture under way
-    _check(runtime.hipThreadExchangeStreamCaptureMode(byref(mode)), "relax the capture mode")
-    try:
-        with _on(device):
-            _check(runtime.hipModuleLoadData(byref(module), image), f"load {name} on cuda:{device}")
-            _check(runtime.hipModuleGetFunction(byref(function), module, name.encode()), f"find {name} in its binary")
-    finally:
-        runtime.hipThreadExchangeStreamCaptureMode(byref(mode))
+    with _relaxed_capture(), _on(device):
+        _check(runtime.hipModuleLoadData(byref(module), image), f"load {name} on cuda:{device}")
+        _check(runtime.hipModuleGetFunction(byref(function), module, name.encode()), f"find {name} in its binary")
     return function
+
+
+@contextlib.contextmanager
+def _relaxed_capture() -> Iterator[None]:
+    """Lets this thread allocate, as loading code does, without spoiling a graph capture that is under way."""
+    mode = c_int(STREAM_CAPTURE_MODE_RELAXED)
+    _check(_runtime().hipThreadExchangeStreamCaptureMode(byref(mode)), "relax the capture mode")
+    try:
+        yield
+    finally:
+        _runtime().hipThreadExchangeStreamCaptureMode(byref(mode))
 
 
 @contextlib.contextmanager

@@ -18,6 +18,7 @@ from warploom.runtime.arguments import FROM_TORCH, Arguments, target_of
 from warploom.runtime.driver import Launcher
 from warploom.runtime.script import Script
 from warploom.runtime.tuner import first_that_compiles
+from warploom.runtime.workspace import finder
 
 MOST_ROWS = COMPACT // 2
 ROWS: Any = Var("rows", int32, (1, MOST_ROWS))
@@ -116,18 +117,22 @@ class Program:
         (scalars, counts), index = self.sizes(rows), device.index
         if index not in self.launchers:
             self._load(scalars, device)
-        launches = [
-            (launcher, plan(numbers, dependent)[0], pick)
-            for numbers, (plan, launcher, pick) in zip(scalars, self.launchers[index])
-        ]
+        launches = []
+        for numbers, (plan, launcher, pick) in zip(scalars, self.launchers[index]):
+            launch, sizes = plan(numbers, dependent)
+            launches.append((launcher, launch, pick, finder(plan.kernel.scratch, sizes, device) if sizes else None))
         allocations = counts and [allocator((n,), (1,), t.dtype, device) for n, t in zip(counts, self.temporaries)]
 
         def run(tensors: Sequence[torch.Tensor], addresses: list[int]) -> None:
             if allocations:
                 temporaries = [allocate() for allocate in allocations]  # they live until every launch is made
                 addresses += map(torch.Tensor.data_ptr, temporaries)
-            for launcher, launch, pick in launches:
-                launcher.run(launch, pick(addresses))
+            for launcher, launch, pick, find_scratch in launches:
+                if find_scratch:
+                    scratch, _alive = find_scratch()
+                    launcher.run(launch, [*pick(addresses), *scratch])
+                else:
+                    launcher.run(launch, pick(addresses))
 
         return run
 

@@ -10,7 +10,7 @@ from warploom.gemm.outlet import Outlet
 from warploom.gemm.problem import Functions, Operand, Problem, Tiling
 from warploom.lang.values import Int, RegisterTensor, cdiv
 from warploom.lang.views import GlobalTensor
-from warploom.pipeline import Epilogue, Job, Persistent, Tiles
+from warploom.pipeline import Epilogue, Job, Persistent, StreamK, Tiles
 from warploom.pipeline.groups import Groups, Routing
 from warploom.runtime.script import Script
 from warploom.targets import Target
@@ -20,6 +20,9 @@ class Plan(NamedTuple):
     loop: type[MainLoop]
     tiling: Tiling
     schedule: type[Tiles]
+
+    def work(self, format: Any) -> Work:
+        return self.loop.work(self.tiling, format)._replace(streamed=issubclass(self.schedule, StreamK))
 
 
 class MainLoop(Script):

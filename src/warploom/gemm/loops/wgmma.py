@@ -44,13 +44,14 @@ class Wgmma(MainLoop):
             outlet = Outlet(
                 t, self.out, self.epilogue, t.oriented(SLAB, t.piece), t.warpgroups, group, cut=self.routing is not None
             )
-            acc, cursor = self.accumulator([SLAB, t.y], dtype=self.format.sum_dtype), ring.cursor()
+            cursor = ring.cursor()
             for job in self.schedule:
+                acc = self.accumulator([SLAB, t.y], dtype=self.format.sum_dtype)
                 previous: int32 = 0
                 for step in range(job.first, job.end):
                     stage = ring.take(cursor)
                     rows = x_tiles[stage, group * SLAB : (group + 1) * SLAB]
-                    self.gemm(rows, y_tiles[stage].transpose(), acc, accumulate=step > job.first)
+                    self.gemm(rows, y_tiles[stage].transpose(), acc)
                     acc.wait(1)  # this step stays in flight while the next is issued
                     if step > job.first:
                         ring.release(previous)
