@@ -32,7 +32,7 @@ def operands(kind, m, n, k=256):
     elif kind == "fp8":
         x[:, ::128] = 448  # so that each block's scale is 1, and quantising is exact
         weight[:, ::128] = 0
-        weight = wl.Fp8Weight(weight.to(torch.float8_e4m3fn), torch.ones(wl.cdiv(n, 128), k // 128))
+        weight = wl.Fp8Weight(weight.to(torch.float8_e4m3fn), 2.0 ** integers(wl.cdiv(n, 128), k // 128).float())
     return x, weight, x.float() @ (weight.float() if kind == "dense" else weight.dequantize(torch.float32)).T
 
 
@@ -68,9 +68,10 @@ def test_a_residual_may_have_any_strides_and_serves_each_call(device):
 @on_all
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_gate(device, kind):
-    (x, weight, sums), bias = operands(kind, 19, 144), integers(144)
+    width = {"dense": 72, "int4": 80, "fp8": 128}[kind]
+    (x, weight, sums), bias = operands(kind, 19, 2 * width), integers(2 * width)
     gate, up = (sums + bias).chunk(2, -1)
-    out = run(device, wl.gated_linear, 72, x, weight, bias, activation="relu", epilogue=doubled)
+    out = run(device, wl.gated_linear, width, x, weight, bias, activation="relu", epilogue=doubled)
     assert torch.equal(out, 2 * gate.relu() * up)
 
 

@@ -54,6 +54,8 @@ def _links(op: TileOp) -> Iterator[tuple[Tile, Tile, Rule]]:
         case tiles.Slice(target, source) | tiles.Insert(target, source):
             yield source, target, lambda layout: layout.resize(target.shape)
             yield target, source, lambda layout: layout.resize(source.shape)
+        case tiles.Localize(target, source, axis):
+            yield source, target, lambda layout: layout.localized(axis)
         case tiles.Reinterpret(target, source, True):
             yield source, target, lambda layout: layout.repack(target.shape[-1])
             yield target, source, lambda layout: layout.repack(source.shape[-1])

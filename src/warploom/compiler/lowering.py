@@ -59,6 +59,7 @@ LOWERINGS: dict[type, Callable[[Lowering, Any], None]] = {
     tiles.Permute: registers.permute,
     tiles.Reshape: registers.reshape,
     tiles.Slice: registers.slice_,
+    tiles.Localize: registers.localize,
     tiles.Insert: registers.insert,
     tiles.Reinterpret: registers.reinterpret,
     tiles.Reduce: registers.reduce,

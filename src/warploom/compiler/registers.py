@@ -16,7 +16,7 @@ from warploom.ir import tiles
 from warploom.ir.core import Let, Map
 from warploom.ir.expr import Element, Expr, Registers, apply, as_expr, bitcast, cast, index, substitute
 from warploom.ir.memory import Window
-from warploom.ir.operators import OR, SHL, SHR, Operator
+from warploom.ir.operators import OR, SELECT, SHL, SHR, Operator
 from warploom.isa.debug import Print
 from warploom.isa.memory import ShuffleXor
 from warploom.layout.register import NO_AXIS, Digit, RegisterLayout, local
@@ -132,6 +132,19 @@ def shuffled(b: Lowering, source: Registers, count: int, flip: int) -> Registers
     low, high = (cast(theirs[i * 2 + half], uint64) for half in range(2))
     b.fill(other, bitcast(apply(OR, low, apply(SHL, high, 32)), source.dtype))
     return other
+
+
+def localize(b: Lowering, op: tiles.Localize) -> None:
+    held, target = b.held(op.source), b.held(op.target)
+    while (step := held.layout.trade(op.axis)) and within_shuffles(b, op.source.dtype, step[0], 2) == 2:
+        (bit, before, after), half = step, held.layout.num_registers // 2
+        own, i, upper = convert(b, held, before).registers, index(half), (b.group.thread // bit % 2).equals(1)
+        sent, held = b.declare("sent", own.dtype, local(half)).registers, b.declare("traded", own.dtype, after)
+        b.fill(sent, apply(SELECT, upper, own[i], own[i + half]))
+        received = shuffled(b, sent, half, bit)
+        b.emit(Map(held.registers[i], apply(SELECT, upper, received[i], own[i]), half))
+        b.emit(Map(held.registers[i + half], apply(SELECT, upper, own[i + half], received[i]), half))
+    convert(b, held, target.layout, target)
 
 
 def reduce(b: Lowering, op: tiles.Reduce) -> None:

@@ -37,7 +37,8 @@ def plans(problem: Problem, target: Target) -> list[Plan]:
     tilings = [(loop, t) for loop in LOOPS for t in loop.tilings(problem, target) if t.stages > 1]
     tilings = tilings or [(Multistage, t) for t in dict.fromkeys(Multistage.tilings(problem, target))]
     found = [Plan(loop, t, schedule) for loop, t in tilings for schedule in loop.schedules(t)]
-    if problem.routing is None:
+    found = [plan for plan in found if not problem.gate or plan.loop.gates(plan.tiling, problem.format)]
+    if problem.routing is None or not found:
         return found
     highest = MOST_GATHERED if problem.routing.sources else math.inf
     highest = min(plan.tiling.m for plan in found) if problem.routing.ids else highest  # unsorted, a tile has one row

@@ -80,6 +80,14 @@ class Slice(Producer):
 
 
 @dataclass(eq=False)
+class Localize(Producer):
+    """The same values, with all of an axis in each thread's registers."""
+
+    source: Tile
+    axis: int
+
+
+@dataclass(eq=False)
 class Insert(Producer):
     """Overwrites a box of the target."""
 

@@ -195,6 +195,12 @@ class RegisterTensor(Value):
             raise CompileError(f"cannot squeeze axis {dim} of {self!r}: its size is not 1")
         return self.reshape(*self.shape[:axis], *self.shape[axis + 1 :])
 
+    def unbind(self, dim: int) -> tuple[RegisterTensor, ...]:
+        """The tiles along an axis, in one layout. Where a warp's lanes hold different ones, they trade by shuffles."""
+        axis = axis_of(dim, len(self.shape))
+        whole = self._derive(tiles.Localize, self.shape, axis)
+        return tuple(whole[(*[slice(None)] * axis, at)] for at in range(self.shape[axis]))
+
     def broadcast_to(self, *shape: int) -> RegisterTensor:
         """Repeats it along new leading axes, and along those of size 1."""
         result = RegisterTensor(self.dtype, [constant_int(size, "a tile's size", 1) for size in shape])

@@ -140,6 +140,17 @@ class GlobalTensor:
         """Swaps the last two axes."""
         return replace(self, axes=tuple(self.axes[dim] for dim in last_two_swapped(len(self.axes))))
 
+    def as_strided(self, shape: Sequence[Int], strides: Sequence[Int]) -> GlobalTensor:
+        """Other axes from the same start. Indices already taken stay indices, so one tensor map serves them all."""
+        if len(listed(shape, "`shape`")) != len(listed(strides, "`strides`")):
+            raise CompileError(f"a view with {len(shape)} axes needs {len(shape)} strides, not {len(strides)}")
+        old, taken = self.memory, [axis for axis in range(len(self.origin)) if axis not in self.axes]
+        sizes = (*(old.shape[axis] for axis in taken), *(index_expr(size, wide=True) for size in shape))
+        steps = (*(old.strides[axis] for axis in taken), *(cast(index_expr(s, wide=True), int64) for s in strides))
+        origin = (*(self.origin[axis] for axis in taken), *[as_expr(0)] * len(shape))
+        memory = GlobalMemory(old.pointer, old.offset, old.dtype, sizes, steps)
+        return GlobalTensor(memory, origin, tuple(range(len(taken), len(origin))))
+
     def window(
         self, offsets: Sequence[Int | RegisterTensor], shape: Sequence[int], dims: Sequence[int] | None = None
     ) -> Window:

@@ -249,6 +249,31 @@ class RegisterLayout:
             return None
         return RegisterLayout(self.shape, self.threads, (*first, *(d for d in digits if d not in first)))
 
+    def trade(self, axis: int) -> tuple[int, RegisterLayout, RegisterLayout] | None:
+        """A step toward having all of `axis` in each thread: two threads swap halves of their registers, so that one of
+        its bits leaves the thread's number. Gives that bit, this layout in those halves, and the layout afterwards."""
+        at = next((at for at, digit in enumerate(self.threads) if digit.axis == axis and digit.size % 2 == 0), None)
+        other = next((digit for digit in self.registers if digit.axis != axis and digit.size % 2 == 0), None)
+        if at is None or other is None:
+            return None
+        (wanted, staying), (given, kept) = (
+            (d._replace(size=2), Digit(d.axis, d.size // 2, 2 * d.stride)) for d in (self.threads[at], other)
+        )
+        rest = tuple(kept if digit == other else digit for digit in self.registers)
+        threads = (*self.threads[:at], given, staying, *self.threads[at + 1 :])
+        return (
+            math.prod(digit.size for digit in self.threads[:at]),
+            RegisterLayout(self.shape, self.threads, (*rest, given)),
+            RegisterLayout(self.shape, threads, (*rest, wanted)),
+        )
+
+    def localized(self, axis: int) -> RegisterLayout:
+        """Each thread has all of `axis`: by trades while there are any, and then in copies."""
+        if step := self.trade(axis):
+            return step[2].localized(axis)
+        threads = tuple(digit.copying() if digit.axis == axis else digit for digit in self.threads)
+        return RegisterLayout(self.shape, threads, (*self.registers, *(d for d in self.threads if d.axis == axis)))
+
     def interleave(self, axis: int, width: int, ways: int) -> RegisterLayout:
         """Along `axis`, each `ways` neighbouring stretches of `width` elements take turns, an element at a time."""
 

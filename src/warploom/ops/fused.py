@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -10,14 +11,12 @@ from torch import Tensor
 
 from warploom.errors import ArgumentError, ArgumentTypeError
 from warploom.gemm.chain import Chain
-from warploom.gemm.formats.base import Format
-from warploom.gemm.formats.gated import ApplyGate, Interleaved
-from warploom.gemm.loops.wgmma import Wgmma
-from warploom.gemm.plans import Layer
+from warploom.gemm.formats.gated import ApplyGate
+from warploom.gemm.plans import Layer, plans
 from warploom.gemm.problem import Problem
 from warploom.ops import checks
 from warploom.ops.operators import OPERATORS, Operator
-from warploom.pipeline.epilogue import GATES, RUN, Activation
+from warploom.pipeline.epilogue import GATES, Activation
 from warploom.runtime.program import Step, View
 from warploom.targets import Target
 
@@ -111,17 +110,13 @@ class Projection:
     def gated(
         self, x: View, out: View, activation: str, then: Activation | None, target: Target, **fields: Any
     ) -> Pieces:
-        """The gate is in the epilogue where a thread can hold both its sums, and otherwise in a kernel of its own."""
+        """The gate is in the epilogue, unless the halves cannot be loaded in turn. Then it is a kernel of its own."""
         (m, width), gate = out.shape, GATES[activation]
         sums = padded(torch.float32 if out.dtype == torch.float32 else x.dtype, m, 2 * width)
         before, problem, _ = self.pieces(x, sums, **fields)
-        if problem.format == Format() and width % RUN == 0 and problem.b.strides[-1] == 1:
-            (*groups, _, k), (*between, pitch, _) = problem.b.shape, problem.b.strides
-            shape, strides = (*groups, width // RUN, 2, RUN, k), (*between, RUN * pitch, width * pitch, pitch, 1)
-            b = problem.b._replace(shape=shape, strides=strides)
-            fused = problem._replace(format=Interleaved(), b=b, out=out, gate=gate, then=then)
-            if any(Wgmma.tilings(fused, target)):
-                return Pieces(before, fused, [])
+        fused = problem._replace(format=replace(problem.format, gated=True), out=out, gate=gate, then=then)
+        if problem.format.can_gate(problem.b, width) and plans(fused, target):
+            return Pieces(before, fused, [])
         halves = sums._replace(shape=(m, 2, width), strides=(sums.strides[0], width, 1))
         return Pieces(before, problem, [Step(ApplyGate(gate, then), halves, out)])
 

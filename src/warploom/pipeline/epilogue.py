@@ -13,7 +13,7 @@ from warploom.lang.views import GlobalTensor
 Activation = Callable[[RegisterTensor], RegisterTensor]
 Gate = Callable[[RegisterTensor, RegisterTensor], RegisterTensor]  # of the gate's sums and the up sums
 
-RUN = 8  # tensor cores give a thread the sums that lie this far apart, along either axis
+RUN = 8  # tensor cores give one warp the sums that lie this far apart, along either axis
 _maths = Class()
 
 
@@ -59,6 +59,14 @@ ACTIVATIONS: dict[str, Activation] = {function.__name__: function for function i
 GATES: dict[str, Gate] = {**{name: _times_up(function) for name, function in ACTIVATIONS.items()}, "gpt_oss": gpt_oss}
 
 
+def in_runs(view: GlobalTensor, axis: int, run: int = RUN) -> GlobalTensor:
+    """That axis as three, [runs, 2, run]: a run from its first half, which is the gate's, and one from its second."""
+    shape, strides = list(view.shape), list(view.strides)
+    runs, stride = shape[axis] // (2 * run), strides[axis]
+    shape[axis : axis + 1], strides[axis : axis + 1] = [runs, 2, run], [run * stride, runs * run * stride, stride]
+    return view.as_strided(shape, strides)
+
+
 class Epilogue(Class):
     """Adds a bias along the output's columns, applies an activation, adds a residual, applies `then`, and rounds once.
 
@@ -86,23 +94,29 @@ class Epilogue(Class):
 
     def __call__(self, total: RegisterTensor, first_column: Int, first_row: Int = 0, group: Int = 0) -> RegisterTensor:
         bias = self.bias if self.bias is None or len(self.bias.shape) == 1 else self.bias[group]
-        if self.gate is None:
-            total = self._plus(total, bias, [first_column])
-        else:
-            runs, width = total.reshape(len(total), total.shape[1] // RUN // 2, 2, RUN), total.shape[1] // 2
-            gate, up = (runs[:, :, half].reshape(len(total), width) for half in (0, 1))
-            first_up = first_column + (0 if bias is None else bias.shape[0] // 2)
-            total = self.gate(self._plus(gate, bias, [first_column]), self._plus(up, bias, [first_up]))
+        rows, columns = total.shape
+        if bias is not None:
+            total = total + self.of_columns(bias, first_column, columns).to(float32)
+        if self.gate is not None:
+            runs = total.reshape(rows, columns // RUN // 2, 2, RUN)
+            total = self.gate(*runs.unbind(2)).reshape(rows, columns // 2)
         if self.activation is not None:
             total = self.activation(total)
-        total = self._plus(total, self.residual, [first_row, first_column])
+        if self.residual is not None:
+            total = total + self.load_global(self.residual, offsets=[first_row, first_column], shape=total.shape).to(
+                float32
+            )
         if self.then is not None:
             shape, total = total.shape, self.then(total)
             if not isinstance(total, RegisterTensor) or total.shape != shape:
                 raise CompileError(f"an epilogue must return a tile of the shape that it is given, not {total!r}")
         return total.to(self.dtype)
 
-    def _plus(self, total: RegisterTensor, term: GlobalTensor | None, offsets: list[Int]) -> RegisterTensor:
-        if term is None:
-            return total
-        return total + self.load_global(term, offsets=offsets, shape=total.shape[-len(offsets) :]).to(float32)
+    def of_columns(self, values: GlobalTensor, first_column: Int, count: int) -> RegisterTensor:
+        """From a value for each row of the weight, those of `count` sums from that column of the result on."""
+        if self.gate is None:
+            return self.load_global(values, offsets=[first_column], shape=[count])
+        runs = self.load_global(
+            in_runs(values, 0), offsets=[first_column // RUN, 0, 0], shape=[count // RUN // 2, 2, RUN]
+        )
+        return runs.reshape(count)

@@ -14,7 +14,10 @@ from warploom.lang.products import Accumulator
 from warploom.lang.values import Int, RegisterTensor
 from warploom.lang.views import GlobalTensor, SharedTensor
 from warploom.pipeline import Job, Load
+from warploom.pipeline.epilogue import RUN, in_runs
+from warploom.runtime.program import View
 
+LINE_BYTES = 128  # of a row, in a swizzled strip
 PREFETCH_BYTES = 4_000_000  # of weights, which come to L2 while the previous kernel ends
 
 Stages = list[SharedTensor]  # for each part, [stages, *shape]
@@ -30,7 +33,7 @@ class Part(NamedTuple):
     table: bool = False  # row-major, since no tensor core reads it
     by_threads: bool = False  # a table that TMA cannot read
     swizzle: int = 0  # where its shape would not get one
-    runs: tuple[int, ...] = ()  # axes that the view has between a row's and K, and that count as rows too
+    box: tuple[int, ...] = ()  # by the view's axes, where it has others than `shape`: the tile, or one strip of it
 
     @property
     def row_axis(self) -> int | None:
@@ -38,13 +41,23 @@ class Part(NamedTuple):
         moved = list(self.offsets(Job([], 1, 0, 0, 0), 0))
         return moved.index(1) if 1 in moved else None
 
+    def halved(self) -> Part:
+        """With half of its rows."""
+        (rows, *rest), box = self.shape, self.box and (self.box[0] // 2, *self.box[1:])
+        return self._replace(shape=[rows // 2, *rest], box=box)
+
 
 @dataclass(frozen=True)
 class Format(Class):
-    """Both operands have elements of `size` bytes, and sums need no scaling."""
+    """Both operands have elements of `size` bytes, and sums need no scaling.
+
+    If it is `gated`, a tile's rows of `b` are `RUN` from its first half and `RUN` from its second, in turn, as an
+    `Epilogue` wants them. A job's column is then that of the result, which is half as wide.
+    """
 
     size: int = 2
     sum_dtype: DataType = field(default=float32, repr=False)
+    gated: bool = False
 
     @property
     def weight_size(self) -> float:
@@ -54,10 +67,17 @@ class Format(Class):
         return self.size * t.k * (t.m + t.n)
 
     def parts(self, t: Tiling, a: Operand, b: Operand) -> list[Part]:
-        return [
-            Part(b.values, [t.n, t.k], lambda job, step: job.at(b.values, job.column, step * t.k), weights=True),
-            Part(a.values, [t.m, t.k], lambda job, step: job.at(a.values, job.row, step * t.k)),
-        ]
+        of_b = Part(b.values, [t.n, t.k], lambda job, step: job.at(b.values, job.column, step * t.k), weights=True)
+        if self.gated:
+            box = t.n // RUN // 2, 2, RUN, LINE_BYTES // self.size
+            of_b = Part(
+                in_runs(b.values, 0), [t.n, t.k], lambda job, step: [job.column // RUN, 0, 0, step * t.k], True, box=box
+            )
+        return [of_b, Part(a.values, [t.m, t.k], lambda job, step: job.at(a.values, job.row, step * t.k))]
+
+    def can_gate(self, b: View, width: int) -> bool:
+        """Whether it can be `gated`, if each half of `b` has `width` rows."""
+        return width % RUN == 0 and b.strides[-1] == 1
 
     def prefetch_steps(self, t: Tiling, blocks: Int, out: GlobalTensor) -> Int:
         step_bytes = min(blocks, self.target.sms) * (t.n // t.peers * t.k * self.size)

@@ -15,8 +15,9 @@ from warploom.lang.values import RegisterTensor, cdiv
 from warploom.lang.views import GlobalTensor
 from warploom.layout import spatial
 from warploom.pipeline import Job, Load
-from warploom.pipeline.epilogue import Gate
+from warploom.pipeline.epilogue import Gate, in_runs
 from warploom.quant.fp8 import BLOCK
+from warploom.runtime.program import View
 from warploom.runtime.script import Script
 
 LARGEST = float8_e4m3fn.limits[1]
@@ -82,19 +83,21 @@ class BlockFp8(Fp8Pairs):
 
     def parts(self, t: Tiling, a: Operand, b: Operand) -> list[Part]:
         assert a.scales is not None and b.scales is not None
-        blocks, of_a, of_b = t.k // BLOCK, a.scales.transpose(), b.scales.transpose()
+        blocks, of_a = t.k // BLOCK, a.scales.transpose()
         scattered, touched = not of_a.aligned or of_a.contiguous_axis != 1, 1 if BLOCK % t.n == 0 else 2
+        if self.gated:  # a scale for the gate's rows, and one for the up rows
+            pairs = in_runs(b.scales, 0, 1)[:, :, 0].transpose()
+            of_b = Part(pairs, [blocks, 2], lambda job, step: [job.column // BLOCK, step * blocks, 0])
+        else:
+            of_b = Part(b.scales.transpose(), [blocks, touched], lambda job, step: [step * blocks, job.column // BLOCK])
         return [
             *Format.parts(self, t, a, b),
             Part(of_a, [blocks, t.m], lambda job, step: [step * blocks, job.row], table=True, by_threads=scattered),
-            Part(
-                of_b,
-                [blocks, touched],
-                lambda job, step: [step * blocks, job.column // BLOCK],
-                table=True,
-                by_threads=True,
-            ),
+            of_b._replace(table=True, by_threads=True),
         ]
+
+    def can_gate(self, b: View, width: int) -> bool:
+        return width % BLOCK == 0 and Format.can_gate(self, b, width)
 
     def loads(self, t: Tiling, a: Operand, b: Operand, job: Job) -> list[Load]:
         """AMD's loads return in order, so a step that fetched its own scales would wait for the next one's tiles."""

@@ -1,28 +1,17 @@
-"""A 16-bit weight whose gate and up rows arrive interleaved, and the kernel that gates any other format's sums."""
+"""The kernel that gates finished sums, for a weight whose gate and up rows cannot be loaded in turn."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
 from warploom.dtypes import float32
-from warploom.gemm.formats.base import Format, Part
-from warploom.gemm.problem import Operand, Tiling
 from warploom.lang.builtins import Class
 from warploom.lang.values import Int, RegisterTensor, cdiv
 from warploom.lang.views import GlobalTensor
-from warploom.pipeline.epilogue import RUN, Activation, Epilogue, Gate
+from warploom.pipeline.epilogue import Activation, Epilogue, Gate
 from warploom.runtime.script import Script
 
 _tiles = Class()
-
-
-@dataclass(frozen=True)
-class Interleaved(Format):
-    """`b` is viewed as [I / RUN, 2, RUN, K], so that TMA brings a run of gate rows and then the same up rows."""
-
-    def parts(self, t: Tiling, a: Operand, b: Operand) -> list[Part]:
-        weights = Part(b.values, [t.n, t.k], lambda job, step: [job.column // RUN, 0, 0, step * t.k], weights=True)
-        return [weights._replace(runs=(2, RUN)), Format.parts(self, t, a, b)[1]]
 
 
 def gated(gate: Gate, sums: GlobalTensor, row: Int, column: Int, shape: list[int]) -> RegisterTensor:

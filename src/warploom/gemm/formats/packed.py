@@ -6,6 +6,7 @@ narrow right one. So a "row" here is one of N, and a "token" is one of M.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -17,12 +18,15 @@ from warploom.gemm.problem import Operand, Tiling
 from warploom.lang.builtins import Class
 from warploom.lang.values import Int, RegisterTensor, cdiv
 from warploom.lang.views import GlobalTensor, SharedTensor
+from warploom.pipeline.epilogue import RUN, in_runs
 from warploom.quant.packing import TILE_K, TILE_N, TILE_WORDS
+from warploom.runtime.program import View
 from warploom.runtime.script import Script
 from warploom.targets import Target
 
 PIECE = 32  # of K, decoded at a time
 STRIP = 64  # of K: one swizzled line of x
+HALF_LINE = TILE_WORDS // 2  # what a warp loads at a time: the words of a tile's rows, in order
 BOTH_HALVES = 0x0001_0001
 RESERVED_BYTES = 1536  # of a block's shared memory: the driver's part, barriers and alignment
 
@@ -34,6 +38,8 @@ class Codes(Class):
     reshapes to the loads. Axes are named as in `quant/packing.py`.
     """
 
+    paired = False  # each two tiles lie with their half lines in turn, as those of a gated format land
+
     def __init__(self, dtype: DataType, words: SharedTensor, bits: int) -> None:
         *self.batch, lines, _ = words.shape
         self.dtype, self.bits, self.tiles = dtype, bits, lines * 4 // bits
@@ -42,9 +48,13 @@ class Codes(Class):
 
     def words_of(self, k: int) -> RegisterTensor:
         """Those of the piece that starts at `k`, as [..., tiles, g, t, s, c, r, 1]. Axes within a word have size 1."""
-        per_step = self.bits // 4
+        per_step, words = self.bits // 4, self.words
+        if self.paired:
+            words = (
+                words.reshape(self.tiles // 2, self.bits // 2, 2, HALF_LINE).permute(0, 2, 1, 3).reshape(*words.shape)
+            )
         load, first = divmod(k // 16 * per_step, 4)
-        words = self.words[..., load : load + 1, :, :, first : first + PIECE // 16 * per_step]
+        words = words[..., load : load + 1, :, :, first : first + PIECE // 16 * per_step]
         return words.reshape(*self.batch, self.tiles, 8, 4, PIECE // 16, per_step, 1, 1)
 
     def as_matrix(self, values: RegisterTensor) -> RegisterTensor:
@@ -103,10 +113,38 @@ class Packed(Format):
         weights = [Part(b.values, words, lambda job, step: [step * slices, self.lines(job.column), 0])]
         if b.scales is not None:
             weights.append(Part(b.scales, scales, lambda job, step: [step * slices, 0, job.column * unit]))
+        if self.gated:
+            weights = self._interleaved(t, weights)
         return [
             *(part._replace(weights=True, table=True) for part in weights),
             Part(x, [strips, t.m, STRIP], lambda job, step: [step * strips, job.row, 0], swizzle=128 * (t.m > 1)),
         ]
+
+    def _interleaved(self, t: Tiling, weights: list[Part]) -> list[Part]:
+        """Each becomes a matrix whose rows run along N, and is cut into the runs that `RUN` rows of `b` take."""
+
+        def cut(part: Part, lines: int, length: Int, pitch: Int, run: int) -> Part:
+            """The matrix has that many `lines` for each tile of K."""
+            view = in_runs(part.view.as_strided([part.view.shape[0] * lines, length], [pitch, 1]), 1, run)
+            down = t.k // TILE_K * lines
+            runs = math.prod(part.shape) // (down * 2 * run)
+            return part._replace(
+                view=view,
+                offsets=lambda job, step: [step * down, job.column // RUN * (runs * 2 * RUN // t.n), 0, 0],
+                box=(down, runs, 2, run),
+            )
+
+        words, *scales = weights
+        return [
+            cut(words, 1, words.view.shape[1] * TILE_WORDS, words.view.strides[0], HALF_LINE * RUN // TILE_N),
+            *(
+                cut(p, self.steps, p.view.shape[2], p.view.strides[self.steps > 1], RUN * self.scale_words)
+                for p in scales
+            ),
+        ]
+
+    def can_gate(self, b: View, width: int) -> bool:
+        return width % TILE_N == 0
 
     def lines(self, rows: Any) -> Any:
         """Of words, for that many rows."""
@@ -121,7 +159,9 @@ class Packed(Format):
     def codes(self, stages: Stages, stage: Int, slice_: Int, first_tile: Int, tiles: int) -> Codes:
         (words, *scales, x), units = stages, (self.bits // 4, TILE_N * self.scale_words)
         lines, columns = (slice(first_tile * unit, (first_tile + tiles) * unit) for unit in units)
-        return self.decode(x.dtype, words[stage, slice_, lines], *(each[stage, slice_, :, columns] for each in scales))
+        codes = self.decode(x.dtype, words[stage, slice_, lines], *(each[stage, slice_, :, columns] for each in scales))
+        codes.paired = self.gated
+        return codes
 
     def piece(self, stages: Stages, stage: Int, slice_: Int, k: int) -> SharedTensor:
         """x as [tokens, PIECE]."""

@@ -87,7 +87,9 @@ class MainLoop(Script):
         """Sums [M, N] that start that far into the job's tile, times their rows' and columns' factors."""
         (rows, columns), of_a, of_b = sums.shape, self.a.factors, self.matrix(job).factors
         if of_b is not None:
-            sums = sums * self.load_global(of_b, offsets=[job.column + across], shape=[columns])
+            sums = sums * self.epilogue.of_columns(
+                of_b, job.column + across // (2 if self.format.gated else 1), columns
+            )
         if of_a is not None:
             chosen = job.rows(rows, down)
             first = job.row + down if chosen is None else 0
@@ -98,6 +100,11 @@ class MainLoop(Script):
     def tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
         """Those that are worth having: none, if the loop does not take this format, or suit this target."""
         raise NotImplementedError
+
+    @staticmethod
+    def gates(t: Tiling, format: Any) -> bool:
+        """Whether the tiling works with a `gated` format."""
+        return False
 
     @staticmethod
     def schedules(t: Tiling) -> list[type[Tiles]]:

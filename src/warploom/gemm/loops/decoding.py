@@ -79,5 +79,9 @@ class Decoding(MainLoop):
                     yield t._replace(stages=alone)
 
     @staticmethod
+    def gates(t: Tiling, format: Packed) -> bool:
+        return True
+
+    @staticmethod
     def work(t: Tiling, format: Packed) -> Work:
         return format.work(t, readers=t.n / SLAB)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from warploom.gemm.formats.base import Part
+from warploom.gemm.formats.base import LINE_BYTES, Part
 from warploom.gemm.loops.base import MainLoop
 from warploom.gemm.problem import Operand
 from warploom.lang.builtins import Class
@@ -18,8 +18,6 @@ from warploom.pipeline.ring import PairRing
 
 REGISTERS = {2: (40, 232), 3: (32, 160)}  # of the producer's warpgroup and of each consumer, by the number of those
 GATHERING_REGISTERS = {2: (56, 224), 3: (56, 152)}  # the producer then holds the addresses of rows
-LINE_BYTES = 128  # of a row, in a swizzled strip
-LINE = LINE_BYTES // 2
 
 
 class Feed(Class):
@@ -50,7 +48,7 @@ class Feed(Class):
         """TMA cannot gather rows, nor start a box at any place along its contiguous axis, as a group may."""
         parts = self.loop.format.parts(self.tiling, self.loop.a, b)
         if self.paired:
-            return [p._replace(shape=[p.shape[0] // 2, *p.shape[1:]]) if p.weights else p for p in parts]
+            return [p.halved() if p.weights else p for p in parts]
         if self.loop.routing is None:
             return parts
         awkward = [p.row_axis is not None and (self.loop.gathers or p.row_axis == len(p.shape) - 1) for p in parts]
@@ -70,20 +68,20 @@ class Feed(Class):
         return self.ring.tiles(dtype, part.shape, layout)
 
     def _landing(self, part: Part, tiles: SharedTensor) -> SharedTensor:
-        """The stages as TMA sees them: with `runs`, as [stages, strips, *the view's axes]."""
-        if not part.runs:
+        """The stages as TMA sees them: with a `box`, as [stages, strips, *box]."""
+        if not part.box:
             return tiles
-        stages, rows, k = tiles.shape
-        shape = [stages, k // LINE, rows // math.prod(part.runs), *part.runs, LINE]
-        return self.shared_tensor(dtype=tiles.dtype, shape=shape, alias=tiles)
+        shape = [self.tiling.stages, math.prod(part.shape) // math.prod(part.box), *part.box]
+        layout = row_major(tiles.dtype, shape) if part.table else None
+        return self.shared_tensor(dtype=tiles.dtype, shape=shape, layout=layout, alias=tiles)
 
     def _boxes(self, job: Job, step: Int, stage: Int) -> list[tuple[Part, SharedTensor, list[Int]]]:
         """What this block loads by TMA. Peers load a share each of the weights."""
         boxes = []
         for part, tiles in zip(self._parts(self.loop.matrix(job)), self.landings, strict=True):
-            for strip in self.static_range(0 if part.by_threads else tiles.shape[1] if part.runs else 1):
-                tile, at = tiles[stage, strip] if part.runs else tiles[stage], part.offsets(job, step)
-                at = [*at[:-1], at[-1] + strip * LINE]
+            for strip in self.static_range(0 if part.by_threads else tiles.shape[1] if part.box else 1):
+                tile, at = tiles[stage, strip] if part.box else tiles[stage], part.offsets(job, step)
+                at = [*at[:-1], at[-1] + strip * tile.shape[-1]]
                 if part.weights and self.tiling.peers > 1:
                     share, axis = tile.shape[0] // (1 if self.paired else self.tiling.peers), -len(tile.shape)
                     first = self.cluster.blockRank * share
@@ -131,7 +129,7 @@ class Feed(Class):
     def _prefetch_factors(self, job: Job) -> None:
         """They are read last, when nothing is left to hide a trip to memory."""
         factors = self.loop.b.factors
-        if factors is not None and factors.aligned and job.group is None:
+        if factors is not None and factors.aligned and job.group is None and not self.loop.format.gated:
             like = self.shared_tensor(dtype=factors.dtype, shape=[self.tiling.n], alias=self.stages[0])
             self.tma.prefetch(src=factors, like=like, offsets=[job.column])
 

@@ -20,6 +20,7 @@ from warploom.gemm.loops.wgmma import SHARED_BYTES, Wgmma, filled, is_wide, slab
 from warploom.gemm.outlet import Outlet
 from warploom.gemm.problem import SLAB, Problem, Tiling, suits_tma
 from warploom.lang.values import Int, RegisterTensor
+from warploom.pipeline.epilogue import RUN
 from warploom.quant.fp8 import BLOCK
 from warploom.targets import Target
 
@@ -34,6 +35,7 @@ class Promoted(MainLoop):
         t = self.tiling
         self.feed = Feed(self, t.warps)
         run = t.y if t.swap else math.gcd(t.y, BLOCK)  # columns that share b's scale wherever a tile lies
+        run = RUN if self.format.gated and not t.swap else run
         self.shape = [SLAB, t.y // run, run]
         for group in self.feed.warpgroups():
             self.consume(group)
@@ -44,6 +46,16 @@ class Promoted(MainLoop):
             return 1.0
         of_a, of_b = (scales[stage, block] for scales in self.feed.stages[2:])
         several = of_b.shape[0] > 1
+        if self.format.gated:
+            up = (
+                self.arange(SLAB).reshape(SLAB, 1, 1) // RUN
+                if self.tiling.swap
+                else self.arange(self.shape[1])[:, None]
+            )
+            of_rows = (
+                self.load_shared(of_a) if self.tiling.swap else self.load_shared(of_a[row : row + SLAB])[:, None, None]
+            )
+            return of_rows * self.where(up % 2 == 1, of_b[1].item(), of_b[0].item())
         if self.tiling.swap:
             return self.load_shared(of_a) * of_b[(column % BLOCK + row) // BLOCK if several else 0].item()
         of_rows = self.load_shared(of_a[row : row + SLAB]).reshape(SLAB, 1, 1)
@@ -107,6 +119,11 @@ class Promoted(MainLoop):
                 # A shallow ring streams better, and half of the memory lets the next kernel in.
                 room = SHARED_BYTES if t.y > 16 or not t.swap else SHARED_BYTES // 2 if t.k <= 256 else 170 << 10
                 yield filled(t, problem, room, wide=not problem.has_long_epilogue, enough=3)
+
+    @staticmethod
+    def gates(t: Tiling, format: Format) -> bool:
+        """With block scales, the gate's rows in a tile must share one, and so must the up rows."""
+        return Wgmma.gates(t, format) and (2 * BLOCK % t.n == 0 or not isinstance(format, BlockFp8))
 
     @staticmethod
     def work(t: Tiling, format: Format) -> Work:

@@ -107,6 +107,11 @@ class Streaming(MainLoop):
                 yield t._replace(stages=format.stages(t, target, most, parts))
 
     @staticmethod
+    def gates(t: Tiling, format: Packed) -> bool:
+        """Each warp needs whole pairs of tiles."""
+        return t.n * (t.k // TILE_K) // t.warps % (2 * TILE_N) == 0
+
+    @staticmethod
     def schedules(t: Tiling) -> list[type[Tiles]]:
         return [Plane]
 

@@ -102,5 +102,9 @@ class Tcgen05(MainLoop):
             yield t._replace(stages=min(MOST_STAGES, (SHARED_BYTES - t.x * staging) // _stage_bytes(t, problem.format)))
 
     @staticmethod
+    def gates(t: Tiling, format: Format) -> bool:
+        return True
+
+    @staticmethod
     def work(t: Tiling, format: Format) -> Work:
         return Work(_stage_bytes(t, format) / 1024, hidden_store=True)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from warploom.dtypes import float32, int32
 from warploom.gemm.costs import Rates, Work
 from warploom.gemm.formats.base import Format
-from warploom.gemm.formats.gated import Interleaved
 from warploom.gemm.formats.rowwise import Int8Pairs
 from warploom.gemm.loops.base import MainLoop
 from warploom.gemm.loops.feed import Feed
@@ -65,8 +64,8 @@ class Wgmma(MainLoop):
 
     @staticmethod
     def tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
-        integers = problem.format == Int8Pairs() and suits_tma(problem.b)
-        if not (target.has("wgmma") and (integers or is_large(problem, (Format(), Interleaved())))):
+        integers = isinstance(problem.format, Int8Pairs) and suits_tma(problem.b)
+        if not (target.has("wgmma") and (integers or is_large(problem))):
             return
         a, b, out = problem.a.form, problem.b.form, problem.out.form
         # A tile held back takes half as many registers again, which a bias or an activation may need.
@@ -75,8 +74,6 @@ class Wgmma(MainLoop):
             share = t.n // t.peers
             if (a.contiguous != a.rank - 1 and t.m % 64) or (b.contiguous != b.rank - 1 and share % 64):
                 continue  # such an operand is loaded in strips of 64 rows
-            if problem.gate and share % (2 * RUN):
-                continue
             if integers and t.y > 24 and t.y % 16:
                 continue  # no such instruction
             if t.k == 64 or share % 8 == 0:  # a share of several strips must be whole swizzle patterns
@@ -85,6 +82,10 @@ class Wgmma(MainLoop):
                 defer = t.warpgroups == 2 and out.dtype.nbytes == 2 and out.row_alignment == 16 and t.y <= widest
                 t = filled(t, problem, SHARED_BYTES // (2 if small else 1), wide=not defer)
                 yield t._replace(store="deferred") if defer and t.store == "bulk" else t
+
+    @staticmethod
+    def gates(t: Tiling, format: Format) -> bool:
+        return t.n // t.peers % (2 * RUN) == 0
 
     @staticmethod
     def work(t: Tiling, format: Format) -> Work:
@@ -110,11 +111,11 @@ def slabs(warpgroups: int, y: int, k: int, swap: bool = False, each: int = 1) ->
     return Tiling(y, x, k, 4 * warpgroups, swap=True) if swap else Tiling(x, y, k, 4 * warpgroups)
 
 
-def is_large(problem: Problem, formats: Sequence[Format] = (Format(),)) -> bool:
+def is_large(problem: Problem) -> bool:
     """Whether it is 16-bit matrices that TMA can load, and not a batch of small ones."""
     batches, m, n, k = problem.sizes
     loadable = len(problem.out.shape) <= 3 and all(suits_tma(view, along_rows=False) for view in (problem.a, problem.b))
-    return problem.format in formats and loadable and (batches == 1 or (min(m, n) >= 128 and k > 128))
+    return type(problem.format) is Format and loadable and (batches == 1 or (min(m, n) >= 128 and k > 128))
 
 
 def is_wide(t: Tiling) -> bool:
@@ -133,8 +134,8 @@ def filled(t: Tiling, problem: Problem, room: int, wide: bool, enough: int = MOS
         return min(MOST_STAGES, (room - t.warpgroups * SLAB * staging) // problem.format.stage_bytes(t))
 
     # A piece of rows may be cut short at the end of the tile. One of columns is swizzled, and may not.
-    lengths = [nbytes // size for nbytes in (128, 64, 32, 16)]
-    pieces = [min(p, t.y) for p in lengths if t.swap or (t.y % p == 0 and (p >= 2 * RUN or not problem.gate))][:2]
+    lengths, run = [nbytes // size for nbytes in (128, 64, 32, 16)], 2 * RUN if problem.gate else 1
+    pieces = [min(p, t.y) for p in lengths if t.swap or (t.y % p == 0 and (p % run == 0 or t.y % run))][:2]
     piece, double = max(pieces, key=lambda p: min(stages(p), enough)), 2 * lengths[0]
     if wide and t.y % double == 0 and stages(double) == stages(piece):
         piece = double
