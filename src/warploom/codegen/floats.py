@@ -134,6 +134,13 @@ def join_halves(c: Writer) -> str:
     return _ptx(c, "join", "u32", "u16 low, u16 high", "mov.b32 %0, {%1, %2};", '"h"(low), "h"(high)')
 
 
+def repeat_half(c: Writer) -> str:
+    """Spelt so, it costs no instruction: ptxas makes it an operand's selector, as it does not for a shift."""
+    split = 'u16 low, high; asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(x));'
+    result = f"upper ? {join_halves(c)}(high, high) : {join_halves(c)}(low, low)"
+    return c.define("repeat_half", f"DEVICE u32 $name(u32 x, int upper) {{\n  {split}\n  return {result};\n}}")
+
+
 def _bfloat16_pairs(c: Writer, name: str, operator: Operator) -> str:
     """Through fp32, and rounded with integers. Unlike a conversion, this need not test for NaN: one that comes of such
     operands has no low bits to carry."""

@@ -171,6 +171,9 @@ class Writer:
         if all(isinstance(part, Const) for part in parts):
             fields = (self._bits(part) & (1 << dtype.bits) - 1 for part in parts)
             return f"{sum(field << k * dtype.bits for k, field in enumerate(fields)):#x}u"
+        if isinstance(first, Element) and dtype.bits == 16 and parts[1] == first and self.target.vendor == "nvidia":
+            both = Element(first.registers, first.index // 2, t.uint32)
+            return f"{floats.repeat_half(self)}({self(both)}, {self(first.index % 2)})"
         calls = [
             part
             for part in parts

@@ -80,11 +80,11 @@ class PackedLinear(Operator):
         if columns is not None or k % STRIP or not suits_tma(x):
             given, x = x, View.temporary(x.dtype, x.shape[0], groups * TILE_K)
             before = [Step(_arrange, given, columns, x)]
-        settings: dict[str, Any] = {}
+        settings: dict[str, Any] = {"dtype": FROM_TORCH[x.dtype]}
         if scales is not None:
             (count, rows, width), size = scales.shape, scales.dtype.itemsize
             steps, unit, pitch = count // groups, width * size // 4, scales.strides[0] * size // 4
-            settings = {"steps": steps, "scale_words": unit, "scale_dtype": FROM_TORCH[scales.dtype]}
+            settings |= {"steps": steps, "scale_words": unit, "scale_dtype": FROM_TORCH[scales.dtype]}
             scales = View(scales.source, torch.uint32, (groups, steps, rows * unit), (steps * pitch, pitch, 1))
         format, words = ENCODINGS[name].format(**settings), words._replace(dtype=torch.uint32)
         problem = Problem(format, x, words, out, bias, ACTIVATIONS.get(activation), b_scales=scales, b_factors=factors)

@@ -86,8 +86,7 @@ class IntegerWeight(QuantizedWeight):
         return replace(codes.pack(), reads_as=self.reads_as)
 
     def _codes(self) -> Tensor:
-        codes = unpack_tiles(self.words, self.bits)
-        return codes ^ 0x80 if self.bits == 8 else codes
+        return unpack_tiles(self.words, self.bits)
 
     def _positions(self) -> Tensor | slice:
         """Where each column of the matrix lies along packed K."""
@@ -105,7 +104,7 @@ class Int4Weight(IntegerWeight):
 
 
 class Int8Weight(IntegerWeight):
-    """Its words hold each code less 128, in two's complement."""
+    """Codes from 0 to 255."""
 
     kind, encoding, bits = "int8", "int8", 8
 
@@ -136,7 +135,7 @@ class Int4Codes:
         pairs = torch.stack([self.scales.T, self.zeros.T.to(self.scales.dtype)], dim=-1)[step_groups]
         scales = pad_to_multiples(pairs.flatten(1), TILE_K // step, 2 * TILE_N).unflatten(1, (-1, 2)).contiguous()
 
-        kind, codes = (Int4Weight, self.codes) if self.bits == 4 else (Int8Weight, self.codes ^ 0x80)
+        kind, codes = Int4Weight if self.bits == 4 else Int8Weight, self.codes
         if columns is not None:
             columns = columns.to(device)
             codes = codes.index_select(1, columns.clamp(min=0))

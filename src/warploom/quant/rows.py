@@ -88,7 +88,7 @@ class RowwiseWeight(QuantizedWeight):
 class PackedRowsWeight(QuantizedWeight):
     """The same values, in the order in which kernels decode them beside 16-bit activations."""
 
-    words: Tensor  # int32 [Kp/128, Np/8, 256], ordered as `packing` describes
+    words: Tensor  # int32 [Kp/128, Np/8, 256], ordered as `packing` describes. Integers count from -128
     factors: Tensor  # float32 [N]
     shape: tuple[int, int]
     encoding: str  # "fp8_rows" or "int8_rows"
@@ -108,12 +108,13 @@ class PackedRowsWeight(QuantizedWeight):
 
     @classmethod
     def of(cls, plain: RowwiseWeight) -> Self:
-        words, encoding = pack_tiles(plain.values.view(torch.uint8), 8), plain.kind.replace("rowwise", "rows")
+        codes, encoding = plain.values.view(torch.uint8), plain.kind.replace("rowwise", "rows")
+        words = pack_tiles(codes ^ 0x80 if encoding == "int8_rows" else codes, 8)
         return cls(words, plain.scales, plain.shape, encoding, reads_as=plain.reads_as)
 
     def unpack(self) -> RowwiseWeight:
-        (n, k), dtype = self.shape, E4M3 if self.encoding == "fp8_rows" else torch.int8
-        values = unpack_tiles(self.words, 8)[:n, :k].contiguous().view(dtype)
+        codes = unpack_tiles(self.words, 8)[: self.shape[0], : self.shape[1]].contiguous()
+        values = codes.view(E4M3) if self.encoding == "fp8_rows" else (codes ^ 0x80).view(torch.int8)
         return RowwiseWeight(values, self.factors, None, self.shape, reads_as=self.reads_as)
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:

@@ -20,6 +20,10 @@ from warploom.quant.packing import TILE_K
 class E4m3(Packed):
     bits: int = 8
 
+    @property
+    def instructions(self) -> float:
+        return 4.5
+
     def decode(self, dtype: DataType, words: SharedTensor) -> Codes:
         return E4m3Codes(dtype, words, self.bits)
 
@@ -37,6 +41,10 @@ class E2m1(Packed):
     """A row has a byte of scale for each block. `quant/fp4.py` says how codes and scales lie."""
 
     bits: int = 4
+
+    @property
+    def instructions(self) -> float:
+        return 3.25 + self.scale_words / 4 + 2 * (self.dtype is float16)
 
     def decode(self, dtype: DataType, words: SharedTensor, scales: SharedTensor) -> Codes:
         return E2m1Codes(dtype, words, scales, TILE_K // (4 * self.scale_words))
@@ -63,16 +71,17 @@ class E2m1Codes(Codes):
     def scales_of(self, k: int) -> RegisterTensor:
         """To broadcast over the piece's values, with a row's largest at the top of the type's range."""
         (word, byte), blocks = divmod(k // self.block, 2), PIECE // self.block
-        shifts = 8 * (byte + self.arange(blocks).to(uint32).reshape(blocks, 1))
-        codes = self.scales[..., word : word + 1].unsqueeze(-1) >> shifts & 0xFF * BOTH_HALVES
+        e5m3 = self.block == 16 and self.dtype is bfloat16  # goes low in the exponent, under ones. Others go at its top
+        place, ones = (4, 0x7000) if e5m3 else (7, 0)
+        upper = byte + self.arange(blocks).to(uint32).reshape(blocks, 1)
+        moved = self.scales[..., word : word + 1].unsqueeze(-1) << place * (1 - upper) >> (8 - place) * upper
+        fields = moved & (0xFF << place) * BOTH_HALVES | ones * BOTH_HALVES
         if self.target.vendor == "amd":  # a lane has one of the two rows, and so takes that half twice
-            codes = (codes.unsqueeze(-1) >> 16 * self.arange(2).to(uint32).reshape(2, 1) & 0xFF) * BOTH_HALVES
-        if self.block == 16 and self.dtype is bfloat16:  # e5m3
-            scales = self.view(codes << 4 | 0x7000 * BOTH_HALVES, dtype=bfloat16)
-        elif self.block == 32 and self.dtype is float16:  # e8m0
-            scales = (self.view(codes << 7, dtype=bfloat16).to(float32) * 2.0**-112).to(float16)
-        else:  # the type's own exponent
-            scales = self.view(codes << 7, dtype=self.dtype)
+            fields = (fields.unsqueeze(-1) >> 16 * self.arange(2).to(uint32).reshape(2, 1) & 0xFFFF) * BOTH_HALVES
+        if self.block == 32 and self.dtype is float16:  # e8m0
+            scales = (self.view(fields, dtype=bfloat16).to(float32) * 2.0**-112).to(float16)
+        else:
+            scales = self.view(fields, dtype=self.dtype)
         return scales.reshape(
             *self.batch, self.tiles, 8, 1, blocks, 1, 2, scales.shape[-1] if self.target.vendor == "amd" else 1
         )

@@ -1,7 +1,10 @@
-"""4-bit and 8-bit integers, with a scale and a zero point for each group, or with only their rows' factors.
+"""4-bit and 8-bit unsigned integers, with a scale and a zero point for each group, or with only their rows' factors.
 
-A code dropped into the mantissa of a power of two reads as that power plus the code. So a register of two 4-bit weights
-costs one `lop3` and one subtraction of pairs.
+A code dropped into the mantissa of a power of two reads as that power plus the code. So a register of two weights costs
+one `lop3` and one subtraction of pairs, and a shift if its codes lie too high.
+
+bfloat16's mantissa is a bit short of a byte. But under an exponent of zero, subnormals and the first normal numbers count
+evenly up to 255, and one exact `fma` both lifts those and takes off the zero point.
 """
 
 from __future__ import annotations
@@ -9,54 +12,84 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from warploom.dtypes import DataType, float16, float32, uint32
+from warploom.dtypes import DataType, bfloat16, float16, float32, uint32
 from warploom.gemm.formats.packed import BOTH_HALVES, PIECE, Codes, Packed
+from warploom.lang.builtins import Class
 from warploom.lang.values import Operand, RegisterTensor
 from warploom.lang.views import SharedTensor
-from warploom.quant.packing import TILE_K
+from warploom.quant.packing import TILE_K, TILE_N
+from warploom.targets import Target
 
 MOST_TOKENS_TO_SCALE_SUMS = 32
+LIFT, UNIT = 2.0**127, 2.0**-6  # bfloat16's largest power of two, and what that makes of its least subnormal
+
+
+def lifts(dtype: DataType, target: Target) -> bool:
+    """Whether codes are read as subnormals, which AMD cannot lift: it has no `fma` in bfloat16."""
+    return dtype is bfloat16 and target.vendor == "nvidia"
+
+
+def odd_rows(rows: int) -> RegisterTensor:
+    """As [rows, 1], in a product's order."""
+    odd = Class().arange(2).reshape(2, 1).broadcast_to(rows // TILE_N, 2, 8)
+    return odd.reshape(rows, 1) == 1
 
 
 @dataclass(frozen=True, kw_only=True)
-class Int4(Packed):
-    bits: int = 4
-
-    def decode(self, dtype: DataType, words: SharedTensor, scales: SharedTensor) -> Codes:
-        return Nibbles(dtype, words, scales, self.scale_dtype)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Int8(Packed):
-    bits: int = 8
+class Integers(Packed):
+    @property
+    def instructions(self) -> float:
+        return 2 + self.bits / 16 + (self.steps > 0)
 
     def decode(self, dtype: DataType, words: SharedTensor, scales: SharedTensor | None = None) -> Codes:
-        return Bytes(dtype, words, scales, self.scale_dtype)
+        codes = Lifted if lifts(dtype, self.target) else Nibbles if self.bits == 4 else Bytes
+        return codes(dtype, words, self.bits, scales, self.scale_dtype)
+
+    def turned(self, sums: RegisterTensor) -> RegisterTensor:
+        if lifts(self.dtype, self.target):
+            sums = sums * (self.where(odd_rows(len(sums)) & (self.bits == 4), 1 / 16, 1.0) / UNIT)
+        return Packed.turned(self, sums)
 
 
-class Integers(Codes):
-    scales: list[RegisterTensor]  # [..., rows, 1] for each equal part of the tile's K
-    offsets: list[RegisterTensor]
+@dataclass(frozen=True, kw_only=True)
+class Int4(Integers):
+    bits: int = 4
 
-    def read_scales(self, table: SharedTensor | None, dtype: DataType | None, bias: Operand) -> None:
-        """`table` is [..., steps, words of pairs]. The offsets are the zero points plus `bias`."""
-        self.scales, self.offsets = [], []
+
+@dataclass(frozen=True, kw_only=True)
+class Int8(Integers):
+    bits: int = 8
+
+
+class IntegerCodes(Codes):
+    """`table` is [..., steps, words of pairs]. Without one, the zero point is the middle code."""
+
+    def __init__(
+        self, dtype: DataType, words: SharedTensor, bits: int, table: SharedTensor | None, scale_dtype: DataType | None
+    ) -> None:
+        Codes.__init__(self, dtype, words, bits)
+        self.c, self.r = self.arange(2).to(uint32).reshape(2, 1, 1), self.arange(2).to(uint32).reshape(2, 1)
+        self.odd = odd_rows(self.rows)
+        self.scales: list[RegisterTensor] = []  # [..., rows, 1] for each equal part of the tile's K
+        self.zeros: list[Operand] = [1 << bits - 1] if table is None else []
         if table is None:
             return
         *batch, tile = self.static_range(len(self.batch) + 1)
         for step in self.static_range(table.shape[-2]):
-            pairs = self.view(self.load_shared(table[..., step, :]), dtype=dtype)
+            pairs = self.view(self.load_shared(table[..., step, :]), dtype=scale_dtype)
             pairs = pairs.reshape(*self.batch, self.tiles, 8, 2, 2).permute(*batch, tile, tile + 2, tile + 1, tile + 3)
             self.scales.append(pairs[..., :1].reshape(*self.batch, self.rows, 1))
-            self.offsets.append((pairs[..., 1:].to(self.dtype) + bias).reshape(*self.batch, self.rows, 1))
+            self.zeros.append(pairs[..., 1:].to(dtype).reshape(*self.batch, self.rows, 1))
 
-    def biased(self, words: RegisterTensor) -> RegisterTensor:
-        """The codes plus that `bias`, exactly."""
+    def floats(self, bits: RegisterTensor) -> RegisterTensor:
+        return self.as_matrix(self.view(bits, dtype=self.dtype))
+
+    def less(self, words: RegisterTensor, zeros: Operand) -> RegisterTensor:
+        """The codes less their zero points, exactly."""
         raise NotImplementedError
 
     def centred(self, k: int) -> RegisterTensor:
-        values = self.as_matrix(self.biased(self.words_of(k)))
-        return values - self.offsets[k * len(self.offsets) // TILE_K] if self.offsets else values
+        return self.less(self.words_of(k), self.zeros[k * len(self.zeros) // TILE_K])
 
     def scaled(self, k: int) -> RegisterTensor:
         values = self.centred(k)
@@ -77,41 +110,34 @@ class Integers(Codes):
             yield from Codes.multiply(self, x, total)
 
 
-class Nibbles(Integers):
-    def __init__(
-        self, dtype: DataType, words: SharedTensor, scales: SharedTensor, scale_dtype: DataType | None
-    ) -> None:
-        Codes.__init__(self, dtype, words, 4)
+class Lifted(IntegerCodes):
+    """Codes count in `UNIT`s, and a byte's upper nibble, which is of an odd row, in 16 of them. `turned` undoes both."""
+
+    def less(self, words: RegisterTensor, zeros: Operand) -> RegisterTensor:
+        if self.bits == 8:
+            return self.fma(self.floats(words >> 8 * self.r & 0xFF * BOTH_HALVES), LIFT, zeros * -UNIT)
+        codes = self.floats(words >> 8 * self.c & 0xF * BOTH_HALVES << 4 * self.r)
+        return self.fma(codes, LIFT, zeros * self.where(self.odd, -16 * UNIT, -UNIT).to(self.dtype))
+
+
+class Nibbles(IntegerCodes):
+    def less(self, words: RegisterTensor, zeros: Operand) -> RegisterTensor:
+        if self.dtype is bfloat16:
+            codes = words >> 8 * self.c + 4 * self.r
+            return self.floats(codes & 0xF * BOTH_HALVES | 0x4300 * BOTH_HALVES) - (zeros + 128)
         # float16 has room for two nibbles, which saves shifts: 1024 counts bits 0-3 in ones, and 64 counts bits 4-7.
-        c, r = self.arange(2).to(uint32).reshape(2, 1, 1), self.arange(2).to(uint32).reshape(2, 1)
-        self.mask: Operand
-        self.exponent: Operand
-        power: Operand
-        row_half = self.arange(2).reshape(2, 1, 1)
-        if dtype is float16:
-            self.shift, self.mask = 8 * c, 0xF * BOTH_HALVES << 4 * r
-            self.exponent, power = (0x6400 - 0x1000 * r) * BOTH_HALVES, (1024 >> 4 * row_half).to(dtype)
-        else:
-            self.shift, self.mask, self.exponent, power = 8 * c + 4 * r, 0xF * BOTH_HALVES, 0x4300 * BOTH_HALVES, 128
-        self.read_scales(scales, scale_dtype, power)
-
-    def biased(self, words: RegisterTensor) -> RegisterTensor:
-        return self.view(words >> self.shift & self.mask | self.exponent, dtype=self.dtype)
+        mask, exponent = 0xF * BOTH_HALVES << 4 * self.r, (0x6400 - 0x1000 * self.r) * BOTH_HALVES
+        return self.floats(words >> 8 * self.c & mask | exponent) - (
+            zeros + self.where(self.odd, 64, 1024).to(self.dtype)
+        )
 
 
-class Bytes(Integers):
-    """Codes are in two's complement, and zero points are counted from -128."""
-
-    def __init__(
-        self, dtype: DataType, words: SharedTensor, scales: SharedTensor | None, scale_dtype: DataType | None
-    ) -> None:
-        Codes.__init__(self, dtype, words, 8)
-        self.read_scales(scales, scale_dtype, -128)
-
-    def biased(self, words: RegisterTensor) -> RegisterTensor:
-        codes = words >> 8 * self.arange(2).to(uint32).reshape(2, 1)
+class Bytes(IntegerCodes):
+    def less(self, words: RegisterTensor, zeros: Operand) -> RegisterTensor:
+        codes = words >> 8 * self.r
         if self.dtype is float16:
-            return self.view(codes & 0xFF * BOTH_HALVES ^ 0x6480 * BOTH_HALVES, dtype=float16) - (1024 + 128)
-        # bfloat16 has room for seven bits. The eighth doubles the 128 that is taken from them.
-        low, high = (codes & mask * BOTH_HALVES | 0x4300 * BOTH_HALVES for mask in (0x7F, 0x80))
-        return self.view(low, dtype=self.dtype) - self.view(high, dtype=self.dtype)
+            return self.floats(codes & 0xFF * BOTH_HALVES | 0x6400 * BOTH_HALVES) - (zeros + 1024)
+        # Seven bits count up from 128, and the eighth halves the 256 that is taken from them.
+        low = self.floats(codes & 0x7F * BOTH_HALVES | 0x4300 * BOTH_HALVES)
+        signed = low - self.floats(codes & 0x80 * BOTH_HALVES ^ 0x4380 * BOTH_HALVES)
+        return signed - (zeros - 128) if self.scales else signed

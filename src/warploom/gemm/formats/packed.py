@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from warploom.dtypes import DataType
+from warploom.dtypes import DataType, float16
 from warploom.gemm.costs import MMA_WIDTH, Work
 from warploom.gemm.formats.base import PREFETCH_BYTES, Format, Part, Stages
 from warploom.gemm.problem import Operand, Tiling
@@ -28,6 +28,7 @@ PIECE = 32  # of K, decoded at a time
 STRIP = 64  # of K: one swizzled line of x
 HALF_LINE = TILE_WORDS // 2  # what a warp loads at a time: the words of a tile's rows, in order
 BOTH_HALVES = 0x0001_0001
+USUAL_INSTRUCTIONS = 3.25  # for a register of weights, in the cost model's unit of arithmetic
 RESERVED_BYTES = 1536  # of a block's shared memory: the driver's part, barriers and alignment
 
 
@@ -81,11 +82,17 @@ class Packed(Format):
     """
 
     bits: int
+    dtype: DataType = float16  # of x
     steps: int = 0  # rows of scales for each tile
     scale_words: int = 0
     scale_dtype: DataType | None = None
 
     decode: ClassVar[Callable[..., Codes]]  # takes the type of x, and a stage's words and scales
+
+    @property
+    def instructions(self) -> float:
+        """That decode a register of two weights, scales included, as counted in Hopper's machine code."""
+        raise NotImplementedError
 
     @property
     def weight_size(self) -> float:
@@ -103,7 +110,8 @@ class Packed(Format):
     def work(self, t: Tiling, readers: float) -> Work:
         """x is read by that many warps or warpgroups."""
         reads = t.k * (self.size * max(t.m, MMA_WIDTH) * readers + t.n * self.bits / 8) / 1024
-        return Work(reads, arithmetic=t.n * t.k / 1024, fits=t.blocks_per_sm, resident=t.blocks_per_sm)
+        arithmetic = t.n * t.k / 1024 * self.instructions / USUAL_INSTRUCTIONS
+        return Work(reads, arithmetic, fits=t.blocks_per_sm, resident=t.blocks_per_sm)
 
     def parts(self, t: Tiling, a: Operand, b: Operand) -> list[Part]:
         x, slices, strips, unit = a.values, t.k // TILE_K, t.k // STRIP, self.scale_words
