@@ -58,8 +58,7 @@ class Decoding(MainLoop):
                             ring.release(previous, when=step > job.first)
                     previous = stage
                 acc.wait()
-                if t.splits == 1:  # else this was the only job
-                    ring.release(previous)
+                ring.release(previous)
                 for sums, token in self.schedule.summed(acc.read(), t.warpgroups, group, over=feed.stages):
                     self.put(outlet, sums, job, group * rows, token)
             outlet.close()
