@@ -2,10 +2,10 @@
 
 from graphlib import TopologicalSorter
 
-import grimp
-
 
 def test_no_files_import_each_other_in_a_circle():
+    import grimp  # here, so that `pytest -m gpu` collects on a machine that has only pytest
+
     graph = grimp.build_graph("warploom", cache_dir=None)  # with imports in functions and under TYPE_CHECKING
     imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
     assert "warploom.sim.order" in imports["warploom.sim.warp"]

@@ -109,12 +109,20 @@ def gpt_oss(gate, up):
     return gate * torch.sigmoid(1.702 * gate) * (up.clamp(-7, 7) + 1)
 
 
+def in_fp8(x):
+    """Rounded as an FP8 product rounds its input."""
+    blocks = x.split(128, -1)
+    scales = [block.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 448 for block in blocks]
+    return torch.cat([(block / scale).to(E4M3).double() * scale for block, scale in zip(blocks, scales)], -1)
+
+
 def reference(x, gate_up, down, ids, weights, gate=lambda gate, up: F.silu(gate) * up, biases=None):
     out = torch.zeros(x.shape, dtype=torch.float64)
+    taken = in_fp8 if isinstance(gate_up[0], wl.Fp8Weight) else lambda rows: rows
     for expert, (first, second) in enumerate(zip(exact(gate_up), exact(down), strict=True)):
         token, slot = (ids == expert).nonzero().T
         before, after = (0, 0) if biases is None else (bias[expert] for bias in biases)
-        rows = gate(*(x[token].double() @ first.T + before).chunk(2, -1)) @ second.T + after
+        rows = taken(gate(*(taken(x[token].double()) @ first.T + before).chunk(2, -1))) @ second.T + after
         out.index_add_(0, token, rows * weights[token, slot, None])
     return out
 
@@ -130,9 +138,9 @@ def block(kind, count, experts=4, k=2, hidden=128, width=128):
 
 
 def assert_near(out, expected, kind):
-    """In each token. 16-bit values are rounded up to five times, and FP8 rounds both products' inputs to 4 bits."""
+    """In each token. 16-bit values are rounded up to five times, which may tip an FP8 input to its neighbour."""
     errors = (out.cpu().double() - expected).norm(dim=-1)
-    assert (errors <= (0.09 if kind == "fp8" else 1.2e-3) * expected.norm(dim=-1)).all(), errors / expected.norm(dim=-1)
+    assert (errors <= (0.06 if kind == "fp8" else 1.2e-3) * expected.norm(dim=-1)).all(), errors / expected.norm(dim=-1)
 
 
 def moe(device, *arguments, **options):
@@ -193,6 +201,16 @@ def test_a_sample_of_plans(kind):
     with wl.simulate(sms=4) as simulation:
         check_plans(kind, "cpu", 20, lambda plans: random.Random(kind).sample(plans, 1))
     assert not any(built.spill_bytes for built in simulation.launched)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_plan_of_each_family(kind):
+    def one_of_each(plans):
+        return {(p.loop, p.schedule, p.tiling.splits > 1, p.tiling.store): p for p in plans[::-1]}.values()
+
+    torch.manual_seed(0)
+    with wl.simulate(sms=4):
+        check_plans(kind, "cpu", 3, one_of_each)
 
 
 @pytest.mark.gpu
