@@ -17,6 +17,7 @@ from warploom.pipeline.stream_k import StreamK
 
 UNIT = 64 * 64 * 16  # multiply-adds
 MMA_WIDTH = 8  # of the narrowest product
+QUANTIZER = 2.0  # microseconds that its launch adds to a product of few rows
 QUANTILES = [NormalDist().inv_cdf((at + 0.5) / 16) for at in range(16)]
 _FITTED = tomllib.loads(Path(__file__).with_name("rates.toml").read_text(encoding="utf-8"))
 
@@ -31,6 +32,7 @@ class Work(NamedTuple):
     hidden_store: bool = False  # a tile leaves during the next one's steps
     narrow: bool = False  # it uses mma.sync, with K sliced over warps
     streamed: bool = False  # its schedule is `StreamK`
+    quantizes: bool = False  # it does the quantiser's work too, for no more rows than one tile has
 
 
 class Rates(NamedTuple):
@@ -127,6 +129,7 @@ class Model:
         crowded = ~alone & (blocks > 0.85 * sms)
         streaming *= 1 + r.crowding * crowded
         fixed = r.launch + r.alone * alone + r.cluster * (cluster > 1) + r.last_store * area + finish
+        fixed = fixed + np.where(w.quantizes, np.where(m > w.m, np.inf, 0), QUANTIZER * w.quantizes.any())
         return np.where(np.ceil(max(k, 1) / w.k) < w.splits, np.inf, fixed + streaming + meeting)
 
     def _streamed(self, jobs: Any, steps: Any, finish: Any, r: Rates) -> tuple[Any, ...]:

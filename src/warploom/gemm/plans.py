@@ -54,6 +54,7 @@ _kernel: Callable[..., MainLoop] = cache(lambda plan, *parts: plan.loop(plan, *p
 
 def product(plan: Plan, p: Problem) -> Step:
     a, b = (Operand._make(views) for views in ((p.a, p.a_scales, p.a_factors), (p.b, p.b_scales, p.b_factors)))
+    a = p.unquantized if plan.loop.quantizes else a
     return Step(_kernel(plan, p.format, p.functions), a, b, p.out, p.bias, p.residual, p.routing)
 
 
@@ -120,7 +121,7 @@ class Layer:
         return self.winners.get(m) or self.choices[m]
 
     def steps(self, plan: Plan) -> list[Step]:
-        return [*self.before, product(plan, self.problem), *self.after]
+        return [*([] if plan.loop.quantizes else self.before), product(plan, self.problem), *self.after]
 
     def program(self, plan: Plan) -> Program:
         if plan not in self.programs:

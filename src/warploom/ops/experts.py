@@ -12,14 +12,12 @@ from torch import Tensor
 
 from warploom.errors import ArgumentError
 from warploom.gemm.chain import Chain, Way
-from warploom.gemm.formats.fp8 import QuantizeActivations
 from warploom.gemm.formats.packed import ArrangeActivations
 from warploom.gemm.loops.base import Plan
 from warploom.gemm.routing import ListTiles, SortSlots, WeightedSum
 from warploom.ops import checks
 from warploom.ops.checks import Footprint
 from warploom.ops.fused import EPILOGUES, PARTS, Composite, Projection, Setting, padded, weight_schema
-from warploom.pipeline.epilogue import GATES
 from warploom.pipeline.groups import ENTRY, LINE, Routing
 from warploom.runtime.program import Step, Temporary, View
 
@@ -125,9 +123,6 @@ class Moe(Composite):
         def layers(into: Routing, back: Routing, places: View | None) -> tuple[Any, ...]:
             first = gate_up.gated(x, between, activation, None, setting[1], routing=into)
             second = down.pieces(between, rows, routing=back)
-            if first.after and second.before and type(second.before[0].kernel) is QuantizeActivations:
-                sums, (_, *quantised) = first.after.pop().views["sums"], second.before[0].views.values()
-                second.before[0] = Step(QuantizeActivations(GATES[activation]), sums, *quantised)
             second.after.append(Step(_sum(k, experts), rows, places, ids, weights, out))
             return first.layer(*setting), second.layer(*setting)
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from warploom.errors import ArgumentError
 from warploom.gemm.formats.base import Format
 from warploom.gemm.formats.fp8 import BlockFp8, Fp8Pairs, QuantizeActivations
-from warploom.gemm.problem import Problem
+from warploom.gemm.problem import Operand, Problem
 from warploom.lang.values import cdiv
 from warploom.ops import checks
 from warploom.ops.operators import Operator
@@ -145,7 +145,7 @@ class Fp8WeightLinear(Operator):
         scales = scales._replace(shape=(m, scales.shape[1]))
         a = codes._replace(shape=x.shape)
         problem = Problem(BlockFp8(), a, w, out, bias, ACTIVATIONS.get(activation), scales, w_scale)
-        return [Step(_quantize, x, codes, scales)], problem
+        return [Step(_quantize, x, codes, scales)], problem._replace(unquantized=Operand._make([x, None, None]))
 
 
 def _by_rows(x_scale: Sequence[int], w: Sequence[int], w_scale: Sequence[int]) -> bool:

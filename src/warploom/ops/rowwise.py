@@ -11,7 +11,7 @@ from torch import Tensor
 from warploom.errors import ArgumentError
 from warploom.gemm.formats.fp8 import Fp8Pairs
 from warploom.gemm.formats.rowwise import LONGEST_INT8, Int8Pairs, QuantizeRows
-from warploom.gemm.problem import Problem
+from warploom.gemm.problem import Operand, Problem
 from warploom.lang.values import cdiv
 from warploom.ops import checks
 from warploom.ops.operators import Operator
@@ -51,7 +51,8 @@ class RowwiseLinear(Operator):
         problem = Problem(
             format, a, values, out, bias, ACTIVATIONS.get(activation), a_factors=factors, b_factors=scales
         )
-        return [Step(_quantizer(k), x, input_scale, codes, factors)], problem
+        unquantized = Operand._make([x, None, input_scale])
+        return [Step(_quantizer(k), x, input_scale, codes, factors)], problem._replace(unquantized=unquantized)
 
 
 ROWWISE_LINEAR = RowwiseLinear()

@@ -9,13 +9,13 @@ import numpy as np
 
 from warploom.dtypes import float8_e4m3fn, float8_e4m3fnuz, float32, uint32
 from warploom.gemm.formats.base import Format, Part, Stages
-from warploom.gemm.formats.gated import gated
 from warploom.gemm.problem import Operand, Tiling
+from warploom.lang.builtins import Class
 from warploom.lang.values import RegisterTensor, cdiv
 from warploom.lang.views import GlobalTensor
 from warploom.layout import spatial
 from warploom.pipeline import Job, Load
-from warploom.pipeline.epilogue import Gate, in_runs
+from warploom.pipeline.epilogue import in_runs
 from warploom.quant.fp8 import BLOCK
 from warploom.runtime.program import View
 from warploom.runtime.script import Script
@@ -23,6 +23,7 @@ from warploom.runtime.script import Script
 LARGEST = float8_e4m3fn.limits[1]
 SMALLEST_SCALE = float(np.finfo(np.float32).tiny)  # keeps a block of zeros finite
 RUN = 16  # values in each thread of the quantiser, which leave in one store
+_tiles = Class()
 
 
 @dataclass(frozen=True)
@@ -82,19 +83,17 @@ class BlockFp8(Fp8Pairs):
         return Format.stage_bytes(self, t) + t.k // BLOCK * 4 * (t.m + 2) + 128
 
     def parts(self, t: Tiling, a: Operand, b: Operand) -> list[Part]:
-        assert a.scales is not None and b.scales is not None
-        blocks, of_a = t.k // BLOCK, a.scales.transpose()
-        scattered, touched = not of_a.aligned or of_a.contiguous_axis != 1, 1 if BLOCK % t.n == 0 else 2
+        assert b.scales is not None
+        blocks, touched, parts = t.k // BLOCK, 1 if BLOCK % t.n == 0 else 2, Format.parts(self, t, a, b)
+        if a.scales is not None:  # else the loop quantises `a` itself
+            of_a = Part(a.scales.transpose(), [blocks, t.m], lambda job, step: [step * blocks, job.row], table=True)
+            parts += [of_a._replace(by_threads=not of_a.view.aligned or of_a.view.contiguous_axis != 1)]
         if self.gated:  # a scale for the gate's rows, and one for the up rows
             pairs = in_runs(b.scales, 0, 1)[:, :, 0].transpose()
             of_b = Part(pairs, [blocks, 2], lambda job, step: [job.column // BLOCK, step * blocks, 0])
         else:
             of_b = Part(b.scales.transpose(), [blocks, touched], lambda job, step: [step * blocks, job.column // BLOCK])
-        return [
-            *Format.parts(self, t, a, b),
-            Part(of_a, [blocks, t.m], lambda job, step: [step * blocks, job.row], table=True, by_threads=scattered),
-            of_b._replace(table=True, by_threads=True),
-        ]
+        return [*parts, of_b._replace(table=True, by_threads=True)]
 
     def can_gate(self, b: View, width: int) -> bool:
         return width % BLOCK == 0 and Format.can_gate(self, b, width)
@@ -119,14 +118,17 @@ class BlockFp8(Fp8Pairs):
         self.promote(tiles, total, scales)
 
 
+def quantized_blocks(values: RegisterTensor) -> tuple[RegisterTensor, RegisterTensor]:
+    """The codes of a tile [rows, blocks * 128], and their scales [rows, blocks]."""
+    blocks = values.to(float32).reshape(len(values), values.shape[1] // BLOCK, BLOCK)
+    scales = _tiles.maximum(_tiles.max(abs(blocks), dim=2) * (1 / LARGEST), SMALLEST_SCALE)
+    return (blocks * (1 / scales).unsqueeze(2)).to(float8_e4m3fn).reshape(*values.shape), scales
+
+
 class QuantizeActivations(Script):
     """`x[M, K] ~ codes[M, K] * scales[M, K / 128]`. Columns of `codes` past K get zeros."""
 
     strict = True
-
-    def __init__(self, gate: Gate | None = None) -> None:
-        """With a `gate`, `x` is its result, and what is given is its sums, as [M, 2, K]."""
-        self.gate = gate
 
     def __call__(self, x: GlobalTensor, codes: GlobalTensor, scales: GlobalTensor) -> None:
         self.attrs.warps = 4
@@ -136,11 +138,8 @@ class QuantizeActivations(Script):
 
         self.allow_next_kernel()  # the product that follows can already fetch its weights
         self.wait_for_previous_kernel()
-        if self.gate is None:
-            values = self.load_global(x, offsets=[band * rows, block * BLOCK], shape=[rows, BLOCK]).to(float32)
-        else:
-            values = gated(self.gate, x, band * rows, block * BLOCK, [rows, BLOCK])
+        values = self.load_global(x, offsets=[band * rows, block * BLOCK], shape=[rows, BLOCK])
         self.annotate_layout(values, spatial(rows, BLOCK // RUN).local(1, RUN))
-        scale = self.maximum(self.max(abs(values), dim=1, keepdim=True) / LARGEST, SMALLEST_SCALE)
-        self.store_global(codes, (values * (1 / scale)).to(float8_e4m3fn), offsets=[band * rows, block * BLOCK])
+        tile, scale = quantized_blocks(values)
+        self.store_global(codes, tile, offsets=[band * rows, block * BLOCK])
         self.store_global(scales, scale, offsets=[band * rows, block])

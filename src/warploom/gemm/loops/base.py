@@ -28,6 +28,7 @@ class Plan(NamedTuple):
 class MainLoop(Script):
     strict = True
     rates: ClassVar[Rates]
+    quantizes = False  # it takes the problem's `unquantized` for `a`
 
     def __init__(self, plan: Plan, format: Any, functions: Functions) -> None:
         self.plan, self.tiling, self.format, self.functions = plan, plan.tiling, format, functions
@@ -85,16 +86,19 @@ class MainLoop(Script):
 
     def scaled(self, sums: RegisterTensor, job: Job, down: Int, across: Int) -> RegisterTensor:
         """Sums [M, N] that start that far into the job's tile, times their rows' and columns' factors."""
-        (rows, columns), of_a, of_b = sums.shape, self.a.factors, self.matrix(job).factors
+        columns, of_a, of_b = sums.shape[1], self.row_factors(job, down, len(sums)), self.matrix(job).factors
         if of_b is not None:
             sums = sums * self.epilogue.of_columns(
                 of_b, job.column + across // (2 if self.format.gated else 1), columns
             )
-        if of_a is not None:
-            chosen = job.rows(rows, down)
-            first = job.row + down if chosen is None else 0
-            sums = sums * self.load_global(of_a, offsets=[first], shape=[rows], rows=chosen).unsqueeze(1)
-        return sums
+        return sums if of_a is None else sums * of_a.unsqueeze(1)
+
+    def row_factors(self, job: Job, down: Int, count: int) -> RegisterTensor | None:
+        if self.a.factors is None:
+            return None
+        chosen = job.rows(count, down)
+        first = job.row + down if chosen is None else 0
+        return self.load_global(self.a.factors, offsets=[first], shape=[count], rows=chosen)
 
     @staticmethod
     def tilings(problem: Problem, target: Target) -> Iterator[Tiling]:

@@ -21,6 +21,7 @@ from warploom.gemm.outlet import Outlet
 from warploom.gemm.problem import SLAB, Problem, Tiling, suits_tma
 from warploom.lang.values import Int, RegisterTensor
 from warploom.pipeline.epilogue import RUN
+from warploom.pipeline.ring import Cursor
 from warploom.quant.fp8 import BLOCK
 from warploom.targets import Target
 
@@ -32,19 +33,26 @@ class Promoted(MainLoop):
         return self.producer_warps(is_wide(self.tiling))
 
     def run(self) -> None:
-        t = self.tiling
-        self.feed = Feed(self, t.warps)
-        run = t.y if t.swap else math.gcd(t.y, BLOCK)  # columns that share b's scale wherever a tile lies
-        run = RUN if self.format.gated and not t.swap else run
-        self.shape = [SLAB, t.y // run, run]
+        self.feed = Feed(self, self.tiling.warps)
+        self.stages = self.feed.stages
         for group in self.feed.warpgroups():
             self.consume(group)
 
-    def factors(self, stage: Int, block: int, row: Int, column: Int) -> RegisterTensor | float:
+    @property
+    def shape(self) -> list[int]:
+        """Of a slab's sums, in runs of columns that share b's scale wherever a tile lies."""
+        t = self.tiling
+        run = t.y if t.swap else RUN if self.format.gated else math.gcd(t.y, BLOCK)
+        return [SLAB, t.y // run, run]
+
+    def take(self, cursor: Cursor) -> Int:
+        return self.feed.ring.take(cursor)
+
+    def factors(self, stage: Int, block: int, row: Int, column: Int) -> RegisterTensor | int:
         """The scales of a slab from that row of the tile's X on. They broadcast over `self.shape`."""
         if not isinstance(self.format, BlockFp8):
-            return 1.0
-        of_a, of_b = (scales[stage, block] for scales in self.feed.stages[2:])
+            return 1
+        of_a, of_b = (scales[stage, block] for scales in self.stages[2:])
         several = of_b.shape[0] > 1
         if self.format.gated:
             up = (
@@ -67,13 +75,14 @@ class Promoted(MainLoop):
 
     def consume(self, group: Int) -> None:
         t, ring = self.tiling, self.feed.ring
-        y_tiles, x_tiles = t.oriented(*self.feed.stages[:2])
+        y_tiles, x_tiles = t.oriented(*self.stages[:2])
         outlet = Outlet(t, self.out, self.epilogue, t.oriented(SLAB, t.piece), t.warpgroups, group)
         blocks, each = self.static_range(t.k // BLOCK), self.static_range(t.x // t.warpgroups // SLAB)
         rows, parts = [(group * len(each) + slab) * SLAB for slab in each], list(itertools.product(blocks, each))
-        totals = [self.register_tensor(dtype=float32, shape=self.shape, init=0) for _ in each]
+        dtype = self.format.sum_dtype
+        totals = [self.register_tensor(dtype=dtype, shape=self.shape, init=0) for _ in each]
         # With several blocks in a stage, one is multiplied while the one before it is promoted.
-        products = [self.accumulator([SLAB, t.y]) for _ in blocks[:2]]
+        products = [self.accumulator([SLAB, t.y], dtype=dtype) for _ in blocks[:2]]
         ahead, cursor = len(products) - 1, ring.cursor()
 
         def start(part: int, stage: Int) -> None:
@@ -83,7 +92,7 @@ class Promoted(MainLoop):
             self.gemm(x, y.transpose(), products[part % len(products)], accumulate=False)
 
         for job in self.schedule:
-            stage = ring.take(cursor)
+            stage = self.take(cursor)
             factors = self.factors(stage, 0, rows[0], job.column)
             for step in self.range(job.first, job.end, unroll=1):
                 for part in self.static_range(ahead):
@@ -94,18 +103,18 @@ class Promoted(MainLoop):
                         start(part + ahead, stage)
                     # The wait for the next product's stage, and the reading of its scales, hide under this product.
                     if last and step + 1 < job.end:
-                        stage = ring.take(cursor)
+                        stage = self.take(cursor)
                     next_block, next_slab = parts[(part + 1) % len(parts)]
                     upcoming = self.factors(stage, next_block, rows[next_slab], job.column)
                     self.gemm_wait(0 if last else ahead)
                     if last:
                         ring.release(current)
                     product = products[part % len(products)].read().reshape(*self.shape)
-                    self.fma(product, factors, totals[slab], out=totals[slab])
+                    totals[slab].assign(product * factors + totals[slab])
                     if isinstance(upcoming, RegisterTensor):
                         factors = upcoming
             for total, row in zip(totals, rows, strict=True):
-                for sums, y in self.schedule.summed(total.reshape(SLAB, t.y), t.warpgroups, group):
+                for sums, y in self.schedule.summed(total.reshape(SLAB, t.y).to(float32), t.warpgroups, group):
                     self.put(outlet, sums, job, row, y)
                 total.assign(0)
         outlet.close()
