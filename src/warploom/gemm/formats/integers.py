@@ -3,8 +3,8 @@
 A code dropped into the mantissa of a power of two reads as that power plus the code. So a register of two weights costs
 one `lop3` and one subtraction of pairs, and a shift if its codes lie too high.
 
-bfloat16's mantissa is a bit short of a byte. But under an exponent of zero, subnormals and the first normal numbers count
-evenly up to 255, and one exact `fma` both lifts those and takes off the zero point.
+bfloat16's mantissa is a bit short of a byte. But its subnormals and first normal numbers count evenly up to 255, and
+one exact `fma` both lifts those and takes off the zero point.
 """
 
 from __future__ import annotations
@@ -111,7 +111,7 @@ class IntegerCodes(Codes):
 
 
 class Lifted(IntegerCodes):
-    """Codes count in `UNIT`s, and a byte's upper nibble, which is of an odd row, in 16 of them. `turned` undoes both."""
+    """Codes count in `UNIT`s, and a byte's upper nibble, an odd row's, in 16 of them. `turned` undoes both."""
 
     def less(self, words: RegisterTensor, zeros: Operand) -> RegisterTensor:
         if self.bits == 8:
