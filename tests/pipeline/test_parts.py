@@ -28,6 +28,8 @@ class Visits(wl.Script):
     [
         *itertools.product(["sm_90a"], [Tiles, Persistent], [{}, {"swap": True}, {"peers": 2}]),
         ("sm_90a", Tiles, {"splits": 3}),
+        ("sm_90a", Tiles, {"splits": 2, "across": 2}),
+        ("sm_90a", Persistent, {"peers": 2, "across": 2}),
         ("gfx942", Tiles, {}),
     ],
 )

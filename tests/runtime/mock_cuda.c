@@ -100,3 +100,29 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig* c, CUfunction function, void** p
       ARGUMENTS(parameters));
   return 0;
 }
+
+// While `mock_capturing` is set, every stream but a new one is in the capture of that number.
+#define NEW_STREAM ((CUstream)BASE)
+#undef cuStreamGetCaptureInfo
+CUresult cuStreamGetCaptureInfo_v2(CUstream stream, CUstreamCaptureStatus* status, cuuint64_t* id, CUgraph* graph,
+                                   const CUgraphNode** nodes, size_t* count) {
+  NEEDS_CONTEXT;
+  *status = mock_capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
+  if (mock_capturing) *id = mock_capturing - 1;
+  return graph || nodes || count;
+}
+
+CUresult cuMemAlloc(CUdeviceptr* address, size_t size) {
+  NEEDS_CONTEXT;
+  if (mock_capturing && capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+  *address = allocate(size);
+  return 0;
+}
+
+CUresult cuStreamCreate(CUstream* stream, unsigned flags) { *stream = NEW_STREAM; return flags != CU_STREAM_NON_BLOCKING; }
+CUresult cuStreamSynchronize(CUstream stream) { return stream != NEW_STREAM; }
+CUresult cuStreamDestroy(CUstream stream) { return stream != NEW_STREAM; }
+CUresult cuMemsetD8Async(CUdeviceptr address, unsigned char value, size_t size, CUstream stream) {
+  LOG_CLEARING(address, size);
+  return value || stream != NEW_STREAM;
+}

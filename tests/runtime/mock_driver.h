@@ -21,3 +21,7 @@ int mock_capture_mode(void) { return capture_mode; }
 // The tests' kernel starts (int, int64, pointer, pointer).
 #define ARGUMENTS_FORMAT "\"arguments\": [%d, %ld, %lu, %lu]"
 #define ARGUMENTS(p) *(int32_t*)p[0], *(int64_t*)p[1], *(uint64_t*)p[2], *(uint64_t*)p[3]
+
+static uint64_t heap = 1ul << 44;
+static uint64_t allocate(size_t size) { return (heap += size) - size; }
+#define LOG_CLEARING(address, size) LOG("{\"call\": \"clear\", \"address\": %lu, \"size\": %lu}\n", (uint64_t)address, size)

@@ -40,3 +40,25 @@ int hipModuleLaunchKernel(void* function, unsigned gx, unsigned gy, unsigned gz,
       device, (uintptr_t)stream, gx, gy, gz, bx, by, bz, shared, ARGUMENTS(parameters));
   return 0;
 }
+
+// While `mock_capturing` is set, every stream but a new one is in the capture of that number.
+#define NEW_STREAM ((void*)BASE)
+int hipStreamGetCaptureInfo(void* stream, int* status, unsigned long long* id) {
+  *status = mock_capturing > 0;
+  if (mock_capturing) *id = mock_capturing - 1;
+  return 0;
+}
+
+int hipMalloc(void** address, size_t size) {
+  if (mock_capturing && capture_mode != 2) return 900;
+  *address = (void*)allocate(size);
+  return 0;
+}
+
+int hipStreamCreateWithFlags(void** stream, unsigned flags) { *stream = NEW_STREAM; return flags != 1; }
+int hipStreamSynchronize(void* stream) { return stream != NEW_STREAM; }
+int hipStreamDestroy(void* stream) { return stream != NEW_STREAM; }
+int hipMemsetAsync(void* address, int value, size_t size, void* stream) {
+  LOG_CLEARING(address, size);
+  return value || stream != NEW_STREAM;
+}

@@ -22,7 +22,7 @@ import warploom as wl
 from warploom.codegen import toolchain
 from warploom.errors import ArgumentError, LaunchError, ToolchainError
 from warploom.ir.launch import Launch, TensorMap
-from warploom.runtime import cuda, driver, hip
+from warploom.runtime import cuda, driver, hip, workspace
 from warploom.targets import TARGETS
 
 BINARY = toolchain.Binary(b"\x7fELF\0rest", registers=8, spill_bytes=0)
@@ -125,6 +125,24 @@ def test_a_first_load_is_allowed_during_capture(mock):
     mock.set("capturing", 1)
     mock.bind()([A, B])
     assert len(mock.calls("launch")) == 1
+    assert mock.library.mock_capture_mode() == 0
+
+
+def test_each_stream_and_each_capture_has_zeros_of_its_own_that_are_cleared_once(mock, monkeypatch):
+    monkeypatch.setattr(workspace, "_zeros", {})
+    counters = SimpleNamespace(clean=True, reused=True)
+    small, large = (workspace.finder([counters] * 2, [size, 4], torch.device("cuda", 0)) for size in (8, 5000))
+
+    def addresses(find, stream, capture):
+        mock.streams[0] = stream
+        mock.set("capturing", capture)
+        return find()[0]
+
+    places = [(0, 0), (STREAM, 0), (STREAM + 64, 0), (STREAM, 1), (STREAM + 64, 1), (STREAM, 2)]
+    found = [addresses(small, *place) for place in places]
+    assert found == [addresses(small, *place) for place in places]
+    assert found == [[start, start + 256] for start, _ in mock.calls("clear", "address", "size")]
+    assert addresses(large, STREAM, 0)[1] + 4 <= sum(mock.calls("clear", "address", "size")[-1])
     assert mock.library.mock_capture_mode() == 0
 
 

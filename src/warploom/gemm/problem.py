@@ -91,6 +91,7 @@ class Tiling(NamedTuple):
     blocks_per_sm: int = 1
     store: Literal["direct", "staged", "bulk", "deferred"] = "direct"
     piece: int = 32  # along Y, of what is stored at a time
+    across: int = 1  # blocks of a cluster along N, which share `a`
 
     def oriented(self, first: T, second: T) -> tuple[T, T]:
         """From (M, N) order to (X, Y) order, or back."""
@@ -103,6 +104,11 @@ class Tiling(NamedTuple):
     @property
     def y(self) -> int:
         return self.m if self.swap else self.n
+
+    @property
+    def sharers(self) -> int:
+        """The blocks that load for each other."""
+        return self.peers * self.across
 
     @property
     def warpgroups(self) -> int:

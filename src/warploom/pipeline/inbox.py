@@ -31,17 +31,23 @@ class Inbox(Class):
     """Each of a cluster's `blocks` owns sums [rows, columns], and has a place for the part from each of `sources`.
 
     Parts are pushed and counted in on a barrier, which spares the round trip and the cluster barriers of pulling them.
-    Thread groups that share this code get an inbox each by saying which of `groups` they are.
+    Thread groups that share this code get an inbox each by saying which of `groups` they are. In a larger cluster, the
+    blocks' ranks are that far `apart`.
     """
 
-    def __init__(self, sources: int, rows: int, columns: int, blocks: int, groups: int = 1, group: Any = 0) -> None:
-        self.blocks = blocks
+    def __init__(
+        self, sources: int, rows: int, columns: int, blocks: int, groups: int = 1, group: Any = 0, apart: int = 1
+    ) -> None:
+        self.blocks, self.apart = blocks, apart
         shape = [groups, sources, cdiv(columns, UNIT), rows // ROWS, ROWS * UNIT]
         self.parts = self.shared_tensor(dtype=float32, shape=shape, layout=row_major(float32, shape))[group]
         self.delivered = self.mbarrier.alloc(counts=[1] * groups)[group] if blocks > 1 else None
 
+    def rank_of(self, block: Any) -> Any:
+        return block * self.apart + self.cluster.blockRank % self.apart
+
     def send(self, part: RegisterTensor, owner: Any, source: Any, tile: Any = 0) -> None:
-        parts = self.cluster.map_shared_addr(self.parts, owner) if self.blocks > 1 else self.parts
+        parts = self.cluster.map_shared_addr(self.parts, self.rank_of(owner)) if self.blocks > 1 else self.parts
         self.store_shared(parts, as_quads(part), offsets=[source, 0, tile, 0], mbarrier=self.delivered)
 
     def total(self, columns: int, own: RegisterTensor | None = None) -> RegisterTensor:
@@ -62,7 +68,7 @@ class Inbox(Class):
     def exchange(self, sums: RegisterTensor) -> Iterator[tuple[RegisterTensor, int]]:
         """Deals the columns out among the blocks, which are the sources. Runs the loop's body with this block's share,
         summed, and its first column, if it has one."""
-        rank = self.cluster.blockRank
+        rank = self.cluster.blockRank // self.apart
         edges = [sums.shape[1] // UNIT * owner // self.blocks * UNIT for owner in self.static_range(self.blocks + 1)]
         shares = [(owner, first, end) for owner, (first, end) in enumerate(itertools.pairwise(edges)) if end > first]
         for owner, first, end in shares:

@@ -34,17 +34,18 @@ class Ring(Class):
     """The copy engine fills a stage, and each of `consumer_warps` warps releases it.
 
     With `peers`, that many blocks multicast into each other's stages, so a stage is free only when all their consumers
-    have released it. With `copiers`, that many threads add to each stage by `copy_async`, and then call
-    `mbarrier.arrive_after_copies` on its barrier in `full`.
+    have released it. Unless they are the whole cluster, give their ranks, with this block's. With `copiers`, that many
+    threads add to each stage by `copy_async`, and then call `mbarrier.arrive_after_copies` on its barrier in `full`.
     """
 
     cta_group = 1  # of the loads and products that use it
 
-    def __init__(self, stages: int, consumer_warps: int, peers: int = 1, copiers: int = 0) -> None:
-        self.stages, self.peers, self.copiers = stages, peers, copiers
+    def __init__(self, stages: int, consumer_warps: int, peers: int | Sequence[Any] = 1, copiers: int = 0) -> None:
+        self.producers = self.static_range(peers) if isinstance(peers, int) else peers  # they wait for our releases
+        self.stages, self.peers, self.copiers = stages, len(self.producers), copiers
         self.stage_bytes = 0
         self.full = self.mbarrier.alloc(counts=[1 + copiers] * stages)
-        self.empty = self.mbarrier.alloc(counts=[consumer_warps * peers] * stages)
+        self.empty = self.mbarrier.alloc(counts=[consumer_warps * self.peers] * stages)
 
     def tiles(self, dtype: DataType, shape: Sequence[int], layout: SharedLayout | None = None) -> SharedTensor:
         """A tile of this shape in every stage, as `[stages, *shape]`. Each fill must load all of it."""
@@ -103,17 +104,13 @@ class Ring(Class):
         would make ptxas serialise a wgmma whose register operand is in flight."""
         with self.split_warps(1):
             self.sync()
-            for peer in self._producers():
+            for peer in self.producers:
                 empty = self.empty[stage]
                 if self.peers > 1:
                     empty = self.cluster.map_shared_addr(empty, peer)
                 with self.single_thread():
                     if when:
                         self.mbarrier.arrive(empty)
-
-    def _producers(self) -> tuple[int, ...]:
-        """The ranks of the blocks that wait for this one's releases."""
-        return self.static_range(self.peers)
 
 
 class PairRing(Ring):
@@ -136,6 +133,3 @@ class PairRing(Ring):
                 self.mbarrier.arrive_and_expect_tx(self.full[cursor.stage], 2 * self.stage_bytes)
             yield cursor.stage, self.cluster.map_shared_addr(self.full[cursor.stage], 0)
         cursor.advance()
-
-    def _producers(self) -> tuple[int, ...]:
-        return (0,)

@@ -74,19 +74,27 @@ class Job(NamedTuple):
 class Tiles(Class):
     """A block for each `tile` of an output of `shape`, [..., M, N]. It sets the grid, and iterates over a block's jobs.
 
-    A cluster is `peers` blocks along M, or `splits` blocks that divide the `steps` of K. With `swap`, bands of tiles
-    run along M, so that neighbours share the second operand.
+    A cluster is `peers` blocks along M, by `across` along N, by `splits` that divide the `steps` of K, and its ranks
+    count in that order. With `swap`, bands of tiles run along M, so that neighbours share the second operand.
     """
 
     def __init__(
-        self, shape: Sequence[Int], tile: Sequence[int], steps: Int, peers: int = 1, splits: int = 1, swap: bool = False
+        self,
+        shape: Sequence[Int],
+        tile: Sequence[int],
+        steps: Int,
+        peers: int = 1,
+        splits: int = 1,
+        swap: bool = False,
+        across: int = 1,
     ) -> None:
         *self.batches, self.m, n = shape
-        self.tile, self.peers, self.splits, self.swap, self.blocks = tile, peers, splits, swap, peers * splits
-        self.rows, self.columns = cdiv(self.m, tile[0] * peers), cdiv(n, tile[1])
+        self.tile, self.peers, self.splits, self.swap, self.across = tile, peers, splits, swap, across
+        self.sharers, self.blocks = peers * across, peers * across * splits
+        self.rows, self.columns = cdiv(self.m, tile[0] * peers), cdiv(n, tile[1] * across)
         self.count = math.prod([*self.batches, self.rows, self.columns])
         self.attrs.cluster_blocks = self.blocks
-        split = self.cluster.blockRank % splits
+        split = self.cluster.blockRank // self.sharers
         self.all_steps = steps
         self.steps = steps * split // splits, steps * (split + 1) // splits
         self.band: Int = 1 if swap else BAND
@@ -107,7 +115,8 @@ class Tiles(Class):
             down, across = banded_tile(index, self.columns, self.rows, self.band)[::-1]
         else:
             down, across = banded_tile(index, self.rows, self.columns, self.band)
-        row, column = (down * self.peers + self.cluster.blockRank % self.peers) * self.tile[0], across * self.tile[1]
+        right, lower = divmod(self.cluster.blockRank % self.sharers, self.peers)
+        row, column = (down * self.peers + lower) * self.tile[0], (across * self.across + right) * self.tile[1]
         return Job(batch, row, column, *self.steps)
 
     def _digits(self, number: Int, sizes: list[Int]) -> list[Int]:
@@ -129,13 +138,14 @@ class Tiles(Class):
         else:
             for tiles in over:
                 self.free_shared(tiles)
-            inbox = Inbox(self.splits - 1, len(sums), cdiv(sums.shape[1], self.splits), self.splits, groups, group)
+            share = cdiv(sums.shape[1], self.splits)
+            inbox = Inbox(self.splits - 1, len(sums), share, self.splits, groups, group, apart=self.sharers)
             if over:
                 done = self.mbarrier.alloc(counts=self.splits * groups)
                 self.sync()
                 with self.single_thread():
                     for peer in self.static_range(self.splits):
-                        self.mbarrier.arrive(self.cluster.map_shared_addr(done, peer))
+                        self.mbarrier.arrive(self.cluster.map_shared_addr(done, inbox.rank_of(peer)))
                 self.mbarrier.wait(done, 0)
             yield from inbox.exchange(sums)
 
@@ -152,7 +162,7 @@ class Persistent(Tiles):
         self.static_assert(self.splits == 1, "a persistent schedule cannot divide K within a cluster")
         room = max(1, clusters_at_once(self.blocks, self.target.sms * builder().kernel.min_blocks_per_sm))
         # A wave should cover a square of the output. If M is small it covers all of M, and the weights are read once.
-        aspect = self.tile[1] / (self.tile[0] * self.peers)
+        aspect = self.tile[1] * self.across / (self.tile[0] * self.peers)
         square = max(1, round(math.sqrt(room / aspect if self.swap else room * aspect)))
         self.band = self.before_launch(1 if self.swap and self.m <= 2048 else square)
         return room

@@ -47,7 +47,7 @@ class MainLoop(Script):
         self.epilogue = Epilogue(out.dtype, bias, activation, gate=gate, residual=residual, then=then)
         self.attrs.warps, self.attrs.min_blocks_per_sm = t.warps + self.other_warps(), t.blocks_per_sm
         steps = cdiv(a.values.shape[-1], t.k)
-        cut = out.shape, (t.m, t.n // 2 if gate else t.n), steps, t.peers, t.splits, t.swap
+        cut = out.shape, (t.m, t.n // 2 if gate else t.n), steps, t.peers, t.splits, t.swap, t.across
         if routing is None:
             self.schedule = self.plan.schedule(*cut)
         else:

@@ -12,6 +12,7 @@ from warploom.gemm.loops.base import MainLoop
 from warploom.gemm.loops.feed import Feed
 from warploom.gemm.outlet import Outlet
 from warploom.gemm.problem import SLAB, Problem, Tiling, suits_tma
+from warploom.lang.values import cdiv
 from warploom.pipeline.epilogue import RUN
 from warploom.targets import Target
 
@@ -37,19 +38,22 @@ class Wgmma(MainLoop):
 
     def run(self) -> None:
         t = self.tiling
+        height = t.x // t.warpgroups
         feed = Feed(self, t.warps)
         ring, (y_tiles, x_tiles) = feed.ring, t.oriented(*feed.stages)
+        spare = SHARED_BYTES - t.stages * self.format.stage_bytes(t) - staging_bytes(t, self.out.dtype.nbytes)
+        over = feed.stages if inbox_bytes(t) > spare else ()
         for group in feed.warpgroups():
             outlet = Outlet(
                 t, self.out, self.epilogue, t.oriented(SLAB, t.piece), t.warpgroups, group, cut=self.routing is not None
             )
             cursor = ring.cursor()
             for job in self.schedule:
-                acc = self.accumulator([SLAB, t.y], dtype=self.format.sum_dtype)
+                acc = self.accumulator([height, t.y], dtype=self.format.sum_dtype)
                 previous: int32 = 0
                 for step in range(job.first, job.end):
                     stage = ring.take(cursor)
-                    rows = x_tiles[stage, group * SLAB : (group + 1) * SLAB]
+                    rows = x_tiles[stage, group * height : (group + 1) * height]
                     self.gemm(rows, y_tiles[stage].transpose(), acc)
                     acc.wait(1)  # this step stays in flight while the next is issued
                     if step > job.first:
@@ -58,8 +62,8 @@ class Wgmma(MainLoop):
                     outlet.advance()
                 acc.wait()
                 ring.release(previous)
-                for sums, y in self.schedule.summed(acc.read().to(float32), t.warpgroups, group):
-                    self.put(outlet, sums, job, group * SLAB, y)
+                for sums, y in self.schedule.summed(acc.read().to(float32), t.warpgroups, group, over):
+                    self.put(outlet, sums, job, group * height, y)
             outlet.close()
 
     @staticmethod
@@ -116,6 +120,15 @@ def is_large(problem: Problem) -> bool:
     batches, m, n, k = problem.sizes
     loadable = len(problem.out.shape) <= 3 and all(suits_tma(view, along_rows=False) for view in (problem.a, problem.b))
     return type(problem.format) is Format and loadable and (batches == 1 or (min(m, n) >= 128 and k > 128))
+
+
+def inbox_bytes(t: Tiling) -> int:
+    """For the other blocks' parts of this one's share of the sums."""
+    return 4 * t.x * cdiv(t.y, 8 * t.splits) * 8 * (t.splits - 1)
+
+
+def staging_bytes(t: Tiling, size: int) -> int:
+    return 0 if t.store == "direct" else t.warpgroups * 2 * SLAB * t.piece * size
 
 
 def is_wide(t: Tiling) -> bool:
