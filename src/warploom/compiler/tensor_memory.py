@@ -31,7 +31,7 @@ from warploom.isa.block_scales import CHUNK_BLOCKS, CHUNK_BYTES, CHUNK_ROWS, E2M
 from warploom.isa.descriptors import Descriptor
 from warploom.isa.machine import Address
 from warploom.isa.wgmma import WARPGROUP
-from warploom.layout.register import RegisterLayout, replicated, spatial
+from warploom.layout.register import RegisterLayout, local, replicated, spatial
 from warploom.layout.shared import row_major
 
 WORDS_A_TRANSFER = 32
@@ -61,7 +61,7 @@ def free(b: Lowering, op: TensorFree) -> None:
 
 def _form(window: TensorWindow) -> str:
     """With 16 lanes a warp, an operand's form leaves its pairs in the threads where a sum's form leaves them."""
-    return "32x32b" if window.height == 128 else "16x128b" if window.packed else "16x256b"
+    return window.form or ("32x32b" if window.height == 128 else "16x128b" if window.packed else "16x256b")
 
 
 def _warpgroups(window: TensorWindow, group: Group) -> RegisterLayout:
@@ -80,7 +80,8 @@ def _warpgroups(window: TensorWindow, group: Group) -> RegisterLayout:
 def transfer_layout(window: TensorWindow, group: Group) -> RegisterLayout:
     groups, form = _warpgroups(window, group), _form(window)
     down, across = groups.shape
-    quarter = tcgen05.fragment(form, window.shape[1] // across // tcgen05.FORMS[form].shape[1])
+    lanes, columns = tcgen05.FORMS[form].shape
+    quarter = local(window.height // 4 // lanes, 1) * tcgen05.fragment(form, window.shape[1] // across // columns)
     return groups.local(window.slabs // down, 1).spatial(4, 1) * quarter
 
 
@@ -95,13 +96,14 @@ def transfer_demand(op: TensorLoad | TensorStore) -> tuple[Tile, RegisterLayout]
 
 def _transfers(b: Lowering, window: TensorWindow, held: Held) -> Iterator[tuple[Run, Expr, str]]:
     """The operands of each instruction."""
-    groups, lanes = _warpgroups(window, b.group), window.height // 4
+    groups, lanes = _warpgroups(window, b.group), tcgen05.FORMS[_form(window)].shape[0]
     slabs, columns = window.slabs // groups.shape[0], window.shape[1] // groups.shape[1]
     down, across = groups.thread_position(b.group.thread // WARPGROUP)
     corner = window.address + b.group.thread // 32 % 4 * (32 << 16) + down * slabs * window.pitch + across * columns
     width = math.gcd(columns, WORDS_A_TRANSFER * 32 // lanes)
-    for number, (slab, column) in enumerate(itertools.product(range(slabs), range(0, columns, width))):
-        yield held.run(number, width * lanes // 32), corner + slab * window.pitch + column, _form(window)
+    pieces = itertools.product(range(slabs), range(0, window.height // 4, lanes), range(0, columns, width))
+    for number, (slab, lane, column) in enumerate(pieces):
+        yield held.run(number, width * lanes // 32), corner + (lane << 16) + slab * window.pitch + column, _form(window)
 
 
 def load(b: Lowering, op: TensorLoad) -> None:

@@ -12,6 +12,7 @@ import torch
 from warploom.gemm.costs import Model
 from warploom.gemm.loops.base import MainLoop, Plan
 from warploom.gemm.loops.decoding import Decoding
+from warploom.gemm.loops.lifting import Lifting
 from warploom.gemm.loops.multistage import Multistage
 from warploom.gemm.loops.promoted import Promoted
 from warploom.gemm.loops.relayed import Relayed
@@ -27,7 +28,7 @@ from warploom.runtime import modes, tuner
 from warploom.runtime.program import Program, Step
 from warploom.targets import Target
 
-LOOPS: list[type[MainLoop]] = [Wgmma, Promoted, Decoding, Sliced, Relayed, Streaming, Tcgen05]
+LOOPS: list[type[MainLoop]] = [Wgmma, Promoted, Decoding, Sliced, Relayed, Streaming, Tcgen05, Lifting]
 SHORTLIST = 12  # how many of the model's favourites tuning tries
 MOST_GATHERED = 160  # rows of a tile, whose addresses the producer's registers can hold
 UNEVENNESS = 1.5  # of groups' sizes, over that of rows dealt out at random

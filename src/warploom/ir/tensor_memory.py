@@ -19,6 +19,7 @@ class TensorWindow(Composite):
     shape: tuple[int, int]
     pitch: int  # columns from one slab to the next
     packed: bool = False  # its cells hold the narrow elements of a product's `a`
+    form: str | None = None  # of the loads or stores that move it, if the author chose one
 
     @property
     def height(self) -> int:

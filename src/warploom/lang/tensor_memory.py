@@ -122,6 +122,13 @@ def _repacked(tile: RegisterTensor, dtype: DataType) -> RegisterTensor:
     return result
 
 
+def _in_form(window: TensorWindow, form: str | None) -> TensorWindow:
+    forms = [name for name, warp in tcgen05.FORMS.items() if 4 * warp.shape[0] <= window.height]
+    if form is not None and form not in forms:
+        raise CompileError(f"{window.shape[0]} rows of tensor memory move as {' or '.join(forms)}, not as {form!r}")
+    return replace(window, form=form)
+
+
 def _allocate(what: str, columns: int) -> tuple[Var, int]:
     if columns > tcgen05.COLUMNS:
         raise CompileError(
@@ -266,21 +273,37 @@ class Tcgen05:
             b.emit(tcgen05.Commit(local_barrier(mbarrier), blocks, cta_group=b.kernel.cta_group))
 
     def load(
-        self, tensor: TMemoryTensor, offsets: Sequence[Int] | None = None, shape: Sequence[int] | None = None
+        self,
+        tensor: TMemoryTensor,
+        offsets: Sequence[Int] | None = None,
+        shape: Sequence[int] | None = None,
+        *,
+        form: str | None = None,
     ) -> RegisterTensor:
-        """Whole warpgroups read a matrix, or its part at `offsets`. The read is over on return."""
+        """Whole warpgroups read a matrix, or its part at `offsets`. The read is over on return.
+
+        The `form` says what each thread holds: a row in "32x32b", what it does of mma.sync's sum in "16x256b", and what
+        it does of mma.sync's `a` in "16x128b".
+        """
         part = self._part(tensor, offsets, shape)
         cells = RegisterTensor(uint32 if part.matrix.packed else part.dtype, part.matrix.shape)
-        emit(TensorLoad, cells.expr, part.matrix)
+        emit(TensorLoad, cells.expr, _in_form(part.matrix, form))
         return _repacked(cells, part.dtype)
 
-    def store(self, tensor: TMemoryTensor, src: RegisterTensor, offsets: Sequence[Int] | None = None) -> None:
+    def store(
+        self,
+        tensor: TMemoryTensor,
+        src: RegisterTensor,
+        offsets: Sequence[Int] | None = None,
+        *,
+        form: str | None = None,
+    ) -> None:
         """Whole warpgroups start a write. `wait_store()` and a barrier must come before the next access."""
         part = self._part(tensor, offsets, expect(src, RegisterTensor, "src").shape if offsets else None)
         same_type(src, part)
         if src.shape != part.shape:
             raise CompileError(f"cannot store {src!r} to {part!r}: slice the tensor memory, or give `offsets`")
-        emit(TensorStore, part.matrix, _repacked(src, uint32).expr)
+        emit(TensorStore, _in_form(part.matrix, form), _repacked(src, uint32).expr)
 
     def wait_load(self) -> None:
         """Does nothing, since `load` waits."""
