@@ -87,7 +87,7 @@ def test_a_tools_layer_has_its_values_and_is_saved_as_it_came(name):
     weight = wl.load_weight(tensors, config)
     assert weight.kind == LAYERS[name] and torch.equal(weight.dequantize(expected.dtype), expected)
     saved, _ = wl.save_weight(weight, config)
-    assert tensors.keys() - saved.keys() <= ({"input_scale", "input_global_scale"} if "fp4" in name else {"bias"})
+    assert tensors.keys() - saved.keys() <= {"bias"}
     for key, tensor in saved.items():
         assert torch.equal(tensor.double(), tensors[key].double()), key
     assert torch.equal(values(wl.load_weight(*wl.save_weight(weight))), values(weight))

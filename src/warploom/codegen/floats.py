@@ -67,6 +67,9 @@ def widen(c: Writer, dtype: DataType) -> str:
 def narrow(c: Writer, dtype: DataType) -> str:
     """The function from float to a narrow float's bits. It rounds to nearest even; 8-bit floats saturate."""
     name = f"to_{dtype}"
+    if dtype is t.float4_e2m1fn and c.target.has("tcgen05"):
+        code = "{ .reg .b8 pair; cvt.rn.satfinite.e2m1x2.f32 pair, 0f00000000, %1; cvt.u32.u8 %0, pair; }"
+        return _ptx(c, name, "u32", "float x", code, '"f"(x)')
     if dtype in _SPECIAL:
         return c.define(name, f"DEVICE u8 $name(float x) {{\n  {_SPECIAL[dtype][1]}\n}}")
     if dtype.bits == 16 and c.target.vendor == "amd":

@@ -10,15 +10,17 @@ import numpy as np
 import torch
 
 from warploom.gemm.costs import Model
+from warploom.gemm.formats.fp4 import Fp4Request
 from warploom.gemm.loops.base import MainLoop, Plan
+from warploom.gemm.loops.block_scaled import BlockScaled
 from warploom.gemm.loops.decoding import Decoding
-from warploom.gemm.loops.lifting import Lifting
 from warploom.gemm.loops.multistage import Multistage
 from warploom.gemm.loops.promoted import Promoted
 from warploom.gemm.loops.relayed import Relayed
 from warploom.gemm.loops.sliced import Sliced
 from warploom.gemm.loops.streaming import Streaming
 from warploom.gemm.loops.tcgen05 import Tcgen05
+from warploom.gemm.loops.unpacking import Unpacking
 from warploom.gemm.loops.wgmma import Wgmma
 from warploom.gemm.problem import Operand, Problem
 from warploom.pipeline import Persistent, StreamK
@@ -28,7 +30,7 @@ from warploom.runtime import modes, tuner
 from warploom.runtime.program import Program, Step
 from warploom.targets import Target
 
-LOOPS: list[type[MainLoop]] = [Wgmma, Promoted, Decoding, Sliced, Relayed, Streaming, Tcgen05, Lifting]
+LOOPS: list[type[MainLoop]] = [Wgmma, Promoted, Decoding, Sliced, Relayed, Streaming, Tcgen05, Unpacking, BlockScaled]
 SHORTLIST = 12  # how many of the model's favourites tuning tries
 MOST_GATHERED = 160  # rows of a tile, whose addresses the producer's registers can hold
 UNEVENNESS = 1.5  # of groups' sizes, over that of rows dealt out at random
@@ -82,6 +84,8 @@ class Layer:
         card: str,
         after: Sequence[Step] = (),
     ) -> None:
+        if isinstance(problem.format, Fp4Request):
+            before, problem = problem.format.settled(before, problem, target)
         self.before, self.problem, self.after, self.given = before, problem, after, given
         self.plans = plans(problem, target)
         sizes = problem.format.size, problem.format.weight_size, problem.out.dtype.itemsize

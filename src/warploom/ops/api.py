@@ -11,6 +11,7 @@ import torch
 from warploom.errors import ArgumentTypeError
 from warploom.gemm.plans import rounded, row_counts
 from warploom.ops.experts import GROUPED_LINEAR, MOE
+from warploom.ops.fp4 import FP4_LINEAR
 from warploom.ops.fused import FUSED_LINEAR, PARTS, RESIDUAL_LINEAR, name_of
 from warploom.ops.operators import Operator
 from warploom.ops.packed import INT4_LINEAR, PACKED_LINEAR
@@ -20,6 +21,7 @@ from warploom.ops.rowwise import ROWWISE_LINEAR
 from warploom.pipeline.epilogue import Activation
 from warploom.quant import Fp8Weight, Int4Weight, StackedWeight, Weight
 from warploom.quant.base import QuantizedWeight
+from warploom.quant.fp4 import Fp4Weight
 from warploom.quant.rows import RowwiseWeight
 from warploom.runtime.modes import TUNING, WARMING, precompile, setting
 
@@ -153,6 +155,9 @@ def as_product(
         return FP8_WEIGHT_LINEAR, (x, weight.values, weight.scales, bias, out), (activation, out_dtype)
     if isinstance(weight, RowwiseWeight):
         return ROWWISE_LINEAR, (x, weight.values, weight.scales, weight.input_scale, bias, out), (activation, out_dtype)
+    if isinstance(weight, Fp4Weight) and weight.activation_scale is not None:
+        tensors = x, weight.words, weight.scales, weight.factors, weight.activation_scale, bias, out
+        return FP4_LINEAR, tensors, (*weight.shape, weight.encoding, int(weight.divides), activation, out_dtype)
     tensors = x, weight.words, weight.scales, weight.factors, weight.columns, bias, out
     return PACKED_LINEAR, tensors, (*weight.shape, weight.encoding, activation, out_dtype)
 

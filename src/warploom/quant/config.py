@@ -38,7 +38,7 @@ class Scheme:
     symmetric: bool = False  # every zero point is the `middle`
     reordered: bool = False  # groups are scattered over K, so the tensor that lists them is required
     bits: int = 4  # of integers
-    activations: str = ""  # beside rows of 8 bits, their scale: "token" or "static". With neither they keep 16 bits
+    activations: str = ""  # their scale: "token", "static" or for MXFP4 "block". With none they keep 16 bits
     per_tensor: bool = False  # all rows have one scale
 
     @property
@@ -57,7 +57,8 @@ class Scheme:
 
     @property
     def tensor_names(self) -> tuple[str, ...]:
-        return TENSOR_NAMES[self.layout] + ("input_scale",) * (self.activations == "static")
+        static = "input_global_scale" if self.layout == "nvfp4-pack-quantized" else "input_scale"
+        return TENSOR_NAMES[self.layout] + (static,) * (self.activations == "static")
 
 
 def layer_scheme(config: Config, *names: str | None) -> Scheme:
@@ -173,7 +174,8 @@ def _modelopt(config: Config, names: Names) -> Scheme | None:
     algorithm = _setting(config, "quant_algo", allowed=["fp8", "nvfp4"])
     if algorithm == "fp8":
         return Scheme("scalar-fp8", WHOLE_ROW, True, bits=8, activations="static", per_tensor=True)
-    return Scheme("modelopt-nvfp4", _setting(config, "group_size", allowed=[16], default=16), symmetric=True)
+    block = _setting(config, "group_size", allowed=[16], default=16)
+    return Scheme("modelopt-nvfp4", block, symmetric=True, activations="static")
 
 
 def _compressed_tensors(config: Config, names: Names) -> Scheme | None:
@@ -204,12 +206,14 @@ def _config_group(group: Config) -> Scheme:
 
 
 def _fp4_group(layout: str, weights: Config, activations: Config | None) -> Scheme:
-    """Activations keep their 16 bits, whatever is asked."""
+    """Activations keep their 16 bits, unless they are asked to be like the weights."""
     _setting(weights, "num_bits", allowed=[4])
     _setting(weights, "type", allowed=["float"])
     _setting(weights, "actorder", allowed=[False, "weight", "static"], default=False)
     block = _setting(weights, "group_size", allowed=[32 if layout.startswith("mx") else 16])
-    return Scheme(layout, block, _setting(weights, "symmetric", allowed=[True], default=True))
+    symmetric = _setting(weights, "symmetric", allowed=[True], default=True)
+    alike = [_plain((activations or {}).get(key)) for key in ("num_bits", "type", "group_size")] == [4, "float", block]
+    return Scheme(layout, block, symmetric, activations=("block" if block == 32 else "static") * alike)
 
 
 def _byte_group(layout: str, weights: Config, activations: Config | None) -> Scheme:

@@ -53,16 +53,20 @@ def nearest_codes(values: Tensor) -> Tensor:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Fp4Weight(QuantizedWeight):
-    """Np is N rounded up to 16, and Kp is K rounded up to 128."""
+    """Np is N rounded up to 16, and Kp is K rounded up to 128.
+
+    With an `activation_scale`, x is quantised like the weight where tensor cores take FP4. It is the scale of all x.
+    """
 
     words: Tensor  # int32 [Kp/128, Np/16, 256], ordered as `packing` describes, and mingled
     scales: Tensor  # uint8 [Kp/128, Np, 128/block]. Two rows' bytes lie as [pair of blocks, row, block]
     factors: Tensor  # float32 [N]
     shape: tuple[int, int]
     reads_as: torch.dtype | None = field(default=None, kw_only=True)
+    activation_scale: Tensor | None = field(default=None, kw_only=True)  # float32 [1]
 
     block: ClassVar[int]
-    row_axes, row_unit, columns = {"words": 1, "scales": 1, "factors": 0}, TILE_N, None
+    row_axes, row_unit, columns = {"words": 1, "scales": 1, "factors": 0, "activation_scale": None}, TILE_N, None
 
     def __post_init__(self) -> None:
         (n, k), words = self.shape, self.words
@@ -70,6 +74,13 @@ class Fp4Weight(QuantizedWeight):
         check_part("words", words, (torch.int32,), (k_tiles, n_tiles, TILE_WORDS), words)
         check_part("scales", self.scales, (torch.uint8,), (k_tiles, n_tiles * TILE_N, TILE_K // self.block), words)
         check_part("factors", self.factors, (torch.float32,), (n,), words)
+        if self.activation_scale is not None:
+            check_part("activation_scale", self.activation_scale, (torch.float32,), (1,), words)
+
+    @property
+    def divides(self) -> bool:
+        """Whether values are divided by their tensor's scale, and not multiplied."""
+        return False
 
     @classmethod
     def _packed(cls, codes: Tensor, scales: Tensor, factors: Tensor, **others: Any) -> Self:
@@ -105,7 +116,8 @@ class Fp4Weight(QuantizedWeight):
             raise ArgumentError(f"a cut at column {start} passes through a block of {self.block}")
         own = {name: part[rows].clone() for name, part in self.tensors().items() if self.row_axes[name] == 0}
         blocks = slice(start // self.block, -(-stop // self.block))
-        return self._packed(codes[rows, columns], scales[rows, blocks], **own, reads_as=self.reads_as)
+        part = self._packed(codes[rows, columns], scales[rows, blocks], **own, reads_as=self.reads_as)
+        return part.replace(activation_scale=self.activation_scale)
 
     def _stored_codes(self) -> Tensor:
         if self.shape[1] % 2:
@@ -153,11 +165,13 @@ class Mxfp4Weight(Fp4Weight):
     def read(cls, tensors: Tensors, scheme: Scheme) -> Self:
         codes, exponents = cls._read_blocks(tensors, "weight_packed", [torch.uint8, E8M0])
         finite("weight_scale", exponents.view(E8M0).float())
-        return cls.of(codes, exponents.view(torch.uint8))
+        weight = cls.of(codes, exponents.view(torch.uint8))
+        return weight.replace(activation_scale=weight.factors.new_ones(1)) if scheme.activations else weight
 
     @property
     def scheme(self) -> Scheme:
-        return Scheme("mxfp4-pack-quantized", self.block, symmetric=True)
+        activations = "" if self.activation_scale is None else "block"
+        return Scheme("mxfp4-pack-quantized", self.block, symmetric=True, activations=activations)
 
     def write(self, scheme: Scheme) -> dict[str, Tensor]:
         return {"weight_packed": self._stored_codes(), "weight_scale": self._exponents(self._unpacked()[1])}
@@ -180,6 +194,10 @@ class Nvfp4Weight(Fp4Weight):
         super().__post_init__()
         if self.divisors is not None:
             check_part("divisors", self.divisors, (torch.float32,), self.shape[:1], self.words)
+
+    @property
+    def divides(self) -> bool:
+        return self.divisors is not None
 
     @classmethod
     def of(cls, codes: Tensor, scales: Tensor, overall: Tensor, divides: bool) -> Self:
@@ -208,24 +226,28 @@ class Nvfp4Weight(Fp4Weight):
 
     @classmethod
     def read(cls, tensors: Tensors, scheme: Scheme) -> Self:
-        key, _, overall = scheme.tensor_names
+        key, _, overall, *static = scheme.tensor_names
         codes, scales = cls._read_blocks(tensors, key, [E4M3])
         scalar = positive_scalar(tensors, overall).to(codes.device)
         weight = cls.of(codes, finite("weight_scale", scales.float()), scalar, overall == "weight_global_scale")
         if not weight.factors.isfinite().all():
             raise CheckpointError(f"tensor {overall!r} is {scalar.item()}, which takes the weight out of fp32's range")
+        if static and static[0] in tensors:  # ModelOpt's config reads the same without it
+            return weight.replace(activation_scale=positive_scalar(tensors, static[0]).to(codes.device))
         return weight
 
     @property
     def scheme(self) -> Scheme:
-        return Scheme("modelopt-nvfp4" if self.divisors is None else "nvfp4-pack-quantized", self.block, symmetric=True)
+        layout = "nvfp4-pack-quantized" if self.divides else "modelopt-nvfp4"
+        return Scheme(layout, self.block, symmetric=True, activations="" if self.activation_scale is None else "static")
 
     def write(self, scheme: Scheme) -> dict[str, Tensor]:
         if scheme.layout != self.scheme.layout:
             raise ArgumentError(f"{self} cannot be saved as {scheme.layout!r}: inverting its scale would change values")
         overall = only_value(self, self.factors / 128)[0] if self.divisors is None else only_value(self, self.divisors)
         scales = self._e4m3_scales(self._unpacked()[1]).to(E4M3)
-        return dict(zip(scheme.tensor_names, (self._stored_codes(), scales, overall), strict=True))
+        static = [] if self.activation_scale is None else [self.activation_scale.reshape(overall.shape)]
+        return dict(zip(scheme.tensor_names, (self._stored_codes(), scales, overall, *static)))
 
 
 def _as_blocks(matrix: Tensor, block: int) -> Tensor:

@@ -69,7 +69,9 @@ def _arguments(scheme: Scheme, widths: Collection[int]) -> dict[str, Any]:
     if scheme.kind in ("mxfp4", "nvfp4"):
         strategy, scales = ("group", "uint8") if scheme.kind == "mxfp4" else ("tensor_group", "float8_e4m3fn")
         blocks = {"strategy": strategy, "group_size": scheme.group_size, "scale_dtype": f"torch.{scales}"}
-        return {"weights": {"num_bits": 4, "type": "float", "symmetric": True, **blocks}}
+        fp4 = {"num_bits": 4, "type": "float", "symmetric": True, **blocks}
+        activations = {**fp4, "dynamic": True if scheme.kind == "mxfp4" else "local"}
+        return {"weights": fp4} | ({"input_activations": activations} if scheme.activations else {})
     if scheme.layout != "pack-quantized":
         byte, dynamic = (
             {"num_bits": 8, "type": scheme.layout.split("-")[0], "symmetric": True},

@@ -168,7 +168,9 @@ class Feed(Class):
         axis, line = part.row_axis, LINE_BYTES // tile.dtype.nbytes
         if axis == 0:
             for first in self.static_range(0, tile.shape[1], line):
-                self.copy_async(part.view, tile[:, first : first + line], [at[0], at[1] + first], rows=rows)
+                self.copy_async(
+                    part.view, tile[:, first : min(first + line, tile.shape[1])], [at[0], at[1] + first], rows=rows
+                )
         else:
             for outer in self.range(tile.shape[0], unroll=1 if len(tile.shape) > 2 and len(rows) > 32 else "all"):
                 self.copy_async(part.view, tile[outer], [at[0] + outer, *at[1:]], rows=rows)

@@ -1,4 +1,4 @@
-"""Blackwell, with packed weights: warpgroups decode them and lift them into tensor memory, where tcgen05 reads them.
+"""Blackwell, with packed weights: warpgroups decode them into tensor memory, where tcgen05 reads them.
 
 A step passes through three hands. One warp loads its codes and x into a stage. Each warpgroup decodes 128 rows of the
 codes into a slot of tensor memory. Another warp multiplies the slot by x, and the tensor cores give both back.
@@ -20,6 +20,7 @@ from warploom.gemm.outlet import Outlet
 from warploom.gemm.problem import Problem, Tiling, suits_tma
 from warploom.lang.tensor_memory import TMemoryTensor
 from warploom.lang.values import Bool, Int
+from warploom.pipeline import StreamK, Tiles
 from warploom.pipeline.ring import Cursor, Ring
 from warploom.quant.packing import TILE_K, TILE_N
 from warploom.targets import Target
@@ -29,17 +30,18 @@ SLOTS = 4  # for all warpgroups together. They fill half of tensor memory, and t
 MOST_STAGES = 8
 MOST_TOKENS_TO_STREAM = 64  # with more, other blocks are likely to want the same weights from L2
 STAGING_BYTES = 4096  # leave a warpgroup at a time
+BARRIER_BYTES = 1024  # with alignment
 
 # As tokens, warpgroups and splits.
 SHAPES = (
-    *itertools.product((16, 32, 64), [1], (1, 2, 4)),
+    *itertools.product((32, 64), [1], (1, 2, 4)),
     *itertools.product([128], [1], (1, 2)),
     *itertools.product((192, 256), [1], [1]),
     *itertools.product((64, 96, 128), [2], [1]),
 )
 
 
-class Lifting(MainLoop):
+class Unpacking(MainLoop):
     rates = Rates.fitted("packed")  # nominal
 
     def other_warps(self) -> int:
@@ -49,7 +51,7 @@ class Lifting(MainLoop):
         t = self.tiling
         self.feed = Feed(self, t.warps + 1, evict="first" if t.m <= MOST_TOKENS_TO_STREAM else None)
         self.depth = SLOTS // t.warpgroups
-        self.lifted = self.mbarrier.alloc(counts=[t.warps] * self.depth)
+        self.unpacked = self.mbarrier.alloc(counts=[t.warps] * self.depth)
         self.used = self.mbarrier.alloc(counts=[1] * self.depth)
         self.sum_ring = Ring(1, t.warps)
         self.reserve(self.feed.stages[-1].dtype)
@@ -80,12 +82,12 @@ class Lifting(MainLoop):
             for _ in self.range(job.first, job.end, unroll=1):
                 stage = ring.take(stages)
                 self.mbarrier.wait(self.used[slots.stage], slots.phase ^ 1)  # passes at once on the first lap
-                self.lift(self.feed.stages, stage, slots.stage, group)
+                self.unpack(self.feed.stages, stage, slots.stage, group)
                 self.tcgen05.wait_store()
                 with self.split_warps(1):
                     self.sync()
                     with self.single_thread():
-                        self.mbarrier.arrive(self.lifted[slots.stage])
+                        self.mbarrier.arrive(self.unpacked[slots.stage])
                 ring.release(stage)
                 slots.advance()
             which = self.sum_ring.take(sums)
@@ -97,7 +99,7 @@ class Lifting(MainLoop):
                     self.put(outlet, total, job, group * ROWS, first + token)
         outlet.close()
 
-    def lift(self, stages: Stages, stage: Int, slot: Int, group: Int) -> None:
+    def unpack(self, stages: Stages, stage: Int, slot: Int, group: Int) -> None:
         """Codes lie in the order of mma.sync's `a`, so in that form no weight changes threads."""
         codes = self.format.codes(stages, stage, 0, group * (ROWS // TILE_N), ROWS // TILE_N)
         for k in self.static_range(0, TILE_K, PIECE):
@@ -113,7 +115,7 @@ class Lifting(MainLoop):
             for _ in self.sum_ring.fill_by_products(sums):
                 for step in self.range(job.first, job.end, unroll=1):
                     stage = ring.take(stages)
-                    self.mbarrier.wait(self.lifted[slots.stage], slots.phase)
+                    self.mbarrier.wait(self.unpacked[slots.stage], slots.phase)
                     self.start(self.feed.stages, stage, slots.stage, step > job.first)
                     self.tcgen05.commit(self.used[slots.stage])
                     ring.release_after_products(stage)
@@ -127,17 +129,29 @@ class Lifting(MainLoop):
     @staticmethod
     def tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
         if target.has("tcgen05") and isinstance(problem.format, Packed):
-            yield from lifting_tilings(problem, target, [shape for shape in SHAPES if shape[0] > 16])
+            for tokens, groups, splits in SHAPES:
+                yield fitted(
+                    Tiling(tokens, groups * ROWS, TILE_K, 4 * groups, swap=True, splits=splits), problem, target
+                )
+
+    @staticmethod
+    def schedules(t: Tiling) -> list[type[Tiles]]:
+        return MainLoop.schedules(t) + [StreamK] * (t.splits == 1 and t.m * t.n <= ROWS * ROWS)
+
+    @staticmethod
+    def gates(t: Tiling, format: Packed) -> bool:
+        return True
 
     @staticmethod
     def work(t: Tiling, format: Packed) -> Work:
         return format.work(t, readers=t.warpgroups)
 
 
-def lifting_tilings(problem: Problem, target: Target, shapes: list[tuple[int, int, int]], taken: int = 0) -> Iterator[Tiling]:
-    for tokens, groups, splits in shapes:
-        t = Tiling(tokens, groups * ROWS, TILE_K, 4 * groups, swap=True, splits=splits, piece=16)
-        if splits == 1 and suits_tma(problem.out):
-            t = t._replace(store="bulk", piece=math.gcd(STAGING_BYTES // (ROWS * problem.out.dtype.itemsize), tokens))
-        staging = 2 * groups * STAGING_BYTES * (t.store == "bulk")
-        yield t._replace(stages=problem.format.stages(t, target, MOST_STAGES, taken + staging))
+def fitted(t: Tiling, problem: Problem, target: Target, taken: int = 0) -> Tiling:
+    """The tiling with its way out chosen, and as many stages as fit beside that and what is `taken`."""
+    t = t._replace(piece=16)
+    if t.splits == 1 and suits_tma(problem.out):
+        t = t._replace(store="bulk", piece=STAGING_BYTES // (ROWS * problem.out.dtype.itemsize))
+        taken += 2 * t.warpgroups * STAGING_BYTES
+    room = target.shared_bytes - BARRIER_BYTES - taken
+    return t._replace(stages=min(MOST_STAGES, room // problem.format.stage_bytes(t)))
