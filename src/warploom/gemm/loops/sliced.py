@@ -83,7 +83,7 @@ class Sliced(MainLoop):
 
     @staticmethod
     def tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
-        if target.has("cp.async") and not target.has("wgmma") and isinstance(problem.format, Packed):
+        if target.has("cp.async") and not target.features & {"wgmma", "tcgen05"} and isinstance(problem.format, Packed):
             for tokens, rows, across, slices in SHAPES:
                 t = Tiling(tokens, rows, slices * TILE_K, across * slices, swap=True)
                 taken = slices * tokens * (4 * rows * (slices > 1) + SPARE)
