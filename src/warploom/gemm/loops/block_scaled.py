@@ -1,4 +1,4 @@
-"""Blackwell, with FP4 on both sides. It is the unpacking loop, whose slots hold nibbles and the scales of both operands.
+"""Blackwell, with FP4 on both sides: the unpacking loop, whose slots hold nibbles and the scales of both operands.
 
 Scales reach tensor memory by a copy that wants them in chunks of 128 rows. The warpgroup puts them in that order, so
 those of x can be a plain matrix, in which a tile may start at any row, or gather its rows.
