@@ -18,6 +18,8 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import warploom as wl
+from warploom.nn.experts import Experts
+from warploom.nn.mixtures import GATES
 from warploom.nn.surgery import matrix_of
 
 TOKENS = torch.tensor([[5, 9, 12, 7]])
@@ -114,8 +116,40 @@ def logits(model):
 def dequantized_product(x, weight, bias=None):
     if x.dtype != torch.bfloat16:
         raise TypeError(f"the kernels would refuse activations in {x.dtype}")
-    dense = weight if isinstance(weight, torch.Tensor) else weight.dequantize(x.dtype)
-    return torch.nn.functional.linear(x, dense, None if bias is None else bias.to(x.dtype))
+    return torch.nn.functional.linear(x, dense_form(weight, x.dtype), None if bias is None else bias.to(x.dtype))
+
+
+def dense_form(weight, dtype):
+    return weight.to(dtype) if isinstance(weight, torch.Tensor) else weight.dequantize(dtype)
+
+
+def dequantized_moe(x, gate_up, down, ids, shares, *, activation, gate_up_bias, down_bias, out):
+    if x.dtype == torch.float32 or x.dim() != 2 or ids.shape != shares.shape:
+        raise TypeError(f"the kernels would refuse {x.dtype} {list(x.shape)}, with ids {list(ids.shape)}")
+    total = torch.zeros_like(x, dtype=torch.float32)
+    for at in range(len(down)):
+        first, second = (0 if bias is None else bias[at] for bias in (gate_up_bias, down_bias))
+        sums = x.float() @ dense_form(gate_up[at], x.dtype).float().T + first
+        rows = GATES[activation](*sums.chunk(2, -1)) @ dense_form(down[at], x.dtype).float().T + second
+        total += rows * (shares * (ids == at)).sum(-1, keepdim=True)
+    return total.to(x.dtype) if out is None else out.copy_(total)
+
+
+@torch.no_grad()
+def with_values_of(model, reference):
+    """transformers' own `reference`, given the dequantised weights of `model`."""
+    for name, module in model.named_modules():
+        if isinstance(module, wl.nn.Linear):
+            own = matrix_of(reference.get_submodule(name))
+            own.copy_(dense_form(module.weight, own.dtype))
+        elif isinstance(module, Experts):
+            theirs, width = reference.get_submodule(name), module.filing.sizes.width
+            gate_up, down = (dense_form(each, theirs.down_proj.dtype) for each in module.weights[:2])
+            halves = [half[:, :width] for half in gate_up.chunk(2, 1)]
+            gate_up = torch.stack(halves, 1 if theirs.is_concatenated else 2).flatten(1, 2)
+            for own, values in (theirs.gate_up_proj, gate_up), (theirs.down_proj, down[..., :width]):
+                own.copy_(values.mT if theirs.is_transposed else values)
+    return reference
 
 
 def differ(found, expected):
@@ -127,20 +161,18 @@ def round_trip(dense, kind, folder):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         model = wl.quantize_model(copy.deepcopy(dense), kind, progress=False)
-    reference = copy.deepcopy(dense)
-    for name, layer in model.named_modules():
-        if isinstance(layer, wl.nn.Linear):
-            matrix_of(reference.get_submodule(name)).copy_(layer.weight.dequantize(torch.bfloat16))
-    if differ(found := logits(model), logits(reference)):
+    if differ(found := logits(model), logits(with_values_of(model, copy.deepcopy(dense)))):
         return "wrong", f"{kind}, once quantised"
     model.save_pretrained(folder)
     if not torch.equal(logits(wl.from_pretrained(folder)), found):
         return "wrong", f"{kind}, once reloaded"
-    if not any("experts" in name and own.ndim > 1 for name, own in model.named_parameters()):
-        return "pass", ""
+    ours = [name for name, module in model.named_modules() if isinstance(module, Experts)]
+    left = [name for name, own in model.named_parameters() if own.ndim > 1 and name.rpartition(".")[0] not in ours]
+    if not any("experts" in name for name in left):
+        return "pass, experts too" if ours else "pass", ""
     if not any("unquantised" in str(each.message) for each in caught):
         return "wrong", "its experts stay in 16 bits without a warning"
-    return "pass, with a warning that experts stay in 16 bits", ""
+    return "pass, with a warning that experts stay in 16 bits", str(caught[0].message)
 
 
 def generated(model):
@@ -200,7 +232,7 @@ def prepare():
     torch.set_num_threads(1)
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
-    wl.ops.linear = dequantized_product
+    wl.ops.linear, wl.ops.moe = dequantized_product, dequantized_moe
 
 
 def main():

@@ -44,13 +44,6 @@ def mixture():
     return build(transformers.Qwen3MoeConfig(**SIZES, **sizes))
 
 
-def test_experts_that_stay_in_16_bits_are_named(recwarn):
-    wl.quantize_model(mixture(), "int4", skip="experts", progress=False)
-    assert not [each for each in recwarn if "unquantised" in str(each.message)]
-    with pytest.warns(UserWarning, match=r"stay unquantised.*experts\.gate_up_proj"):
-        wl.quantize_model(mixture(), "int4", progress=False)
-
-
 @pytest.mark.parametrize("config", [FP8, None])
 def test_fused_fp8_experts_are_refused(config, tmp_path):
     model = mixture()

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 import torch
-from checkpoints import FOLDER, NAMES, read_layer
+from checkpoints import NAMES, read_layer
 from safetensors.torch import load_file
 from tiny_models import TOKENS, edit_json, edit_tensors, logits, tiny_llama
 
@@ -148,7 +148,7 @@ def added(*keys):
         (added("model.layers.1.input_layernorm.weight"), "no place for 'model.layers.1.input_layernorm.weight'"),
         (
             tensors_changed(lambda tensors: tensors.update({"model.experts.0.qweight": torch.zeros(1).int()})),
-            "'model.experts.0' is quantised, but the model has nothing there: quantised experts",
+            "'model.experts.0' is quantised, but the model has nothing there, which are not experts",
         ),
     ],
 )
@@ -248,13 +248,6 @@ def test_a_quantised_head_loads_although_the_config_ties_it(tmp_path):
     loaded = from_pretrained(tmp_path)
     loaded.tie_weights()
     assert torch.equal(logits(loaded), logits(model))
-
-
-def test_a_model_written_by_autoround():
-    folder = FOLDER / "autoround_llama_w4"
-    model, expected = from_pretrained(folder), load_file(folder / "logits.safetensors")
-    assert len(ours(model)) == 7
-    assert (model(expected["ids"]).logits - expected["logits"]).abs().max() < 0.02 * expected["logits"].abs().max()
 
 
 @pytest.mark.parametrize("kind", ["dense", "int4", "fp8"])

@@ -8,8 +8,9 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+from architectures import dequantized_moe
 from checkpoints import read_layer
-from tiny_models import logits, reference_linear, tiny_llama
+from tiny_models import FAMILIES, logits, reference_linear, tiny_llama, tiny_mixture
 from torch.distributed.device_mesh import init_device_mesh
 
 from warploom import ops
@@ -33,6 +34,19 @@ def whole_models_agree(mesh):
     ops.warm_up = lambda weights, dtype, out_dtype=None: calls.append((len(weights), out_dtype))
     warm_up(model)
     assert calls == [(5, None), (2, torch.float32)]
+
+
+def experts_agree(mesh):
+    for family, kind in zip(FAMILIES, ["int4", None, "nvfp4", "mxfp4"]):
+        for style, shape in ("by_expert", (2, 128, 128)), ("by_width", (4, 128, 64)):
+            model = tiny_mixture(family, intermediate_size=128)
+            expected = logits(quantize_model(model, kind, progress=False) if kind else model)
+            block = parallelize_model(model, mesh, experts=style).model.layers[0].mlp.experts
+            assert tuple(block.weights.down.shape) == shape
+            torch.testing.assert_close(logits(model), expected, atol=3e-3, rtol=0)
+    model = quantize_model(tiny_mixture("qwen3_moe"), "fp8", skip="self_attn", progress=False)
+    with pytest.raises(ArgumentError, match=r"mlp.experts': shares of 64 columns .* not multiples of 128"):
+        parallelize_model(model, mesh, experts="by_width")
 
 
 def reordered_groups_are_sharded(mesh):
@@ -69,9 +83,9 @@ def test_two_processes(tmp_path):
 
 
 if __name__ == "__main__":
-    ops.linear = reference_linear
+    ops.linear, ops.moe = reference_linear, dequantized_moe
     dist.init_process_group("gloo", sys.argv[1], timedelta(seconds=120), world_size=2, rank=int(sys.argv[2]))
     mesh = init_device_mesh("cpu", (2,))
-    for check in whole_models_agree, reordered_groups_are_sharded, impossible_cuts_are_refused_by_both:
+    for check in whole_models_agree, experts_agree, reordered_groups_are_sharded, impossible_cuts_are_refused_by_both:
         check(mesh)
     dist.destroy_process_group()

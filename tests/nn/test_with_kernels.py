@@ -2,7 +2,10 @@
 
 import pytest
 import torch
-from tiny_models import TOKENS, logits, reference_linear, tiny_llama
+from architectures import differ, generated, with_values_of
+from checkpoints import FOLDER
+from safetensors.torch import load_file
+from tiny_models import FAMILIES, TOKENS, logits, reference_linear, tiny_llama, tiny_mixture
 
 import warploom as wl
 from warploom.ops import api
@@ -55,6 +58,18 @@ def test_warm_up_finds_the_kernels_of_every_row_count(kind, monkeypatch):
     assert needed and needed.keys() <= warmed.keys()
 
 
+def test_warm_up_finds_the_kernels_of_experts(monkeypatch):
+    block = converted(tiny_mixture("qwen3_moe"), "int4").model.layers[0].mlp
+    warmed, needed = {}, {}
+    monkeypatch.setattr(api, "precompile", lambda: setting(PRECOMPILING, warmed))
+    with wl.simulate(), torch.no_grad():
+        wl.warm_up(block)
+        with setting(PRECOMPILING, needed):
+            for m in 1, 2, 7, 100, 777:
+                block(torch.zeros(1, m, 128, dtype=torch.float16))
+    assert needed and needed.keys() <= warmed.keys()
+
+
 def test_warm_up_needs_our_layers():
     with pytest.raises(ValueError, match="no warploom layers"):
         wl.warm_up(tiny_llama())
@@ -96,3 +111,39 @@ def test_a_converted_layer_follows_autocast(kind):
         assert (found - expected).norm() < 0.15 * expected.norm()
         with pytest.raises(TypeError, match="float32"):
             model(x)
+
+
+# As shares of the largest logit: bf16 moves them by 0.01, activations in int8 by 0.02, and in FP8 by up to 0.09.
+TOLERANCES = {"fp8": 0.1, "w8a8": 0.035}
+
+
+@pytest.mark.parametrize("name", sorted(path.parent.name for path in FOLDER.glob("*/config.json")))
+@pytest.mark.parametrize("device", ["cpu", GPU])
+def test_a_model_from_another_tool_gives_its_logits(name, device):
+    model, expected = wl.from_pretrained(FOLDER / name).to(device), load_file(FOLDER / name / "logits.safetensors")
+    with wl.simulate("sm_90a"):
+        found = model(expected["ids"].to(device)).logits.cpu()
+    tolerance = next((share for word, share in TOLERANCES.items() if word in name), 0.02)
+    assert (found - expected["logits"]).abs().max() < tolerance * expected["logits"].abs().max()
+
+
+@pytest.mark.parametrize(("family", "kind"), list(zip(FAMILIES, ["int4", "dense", "fp8", "mxfp4"])))
+@pytest.mark.parametrize("device", ["cpu", GPU])
+def test_experts_give_the_result_of_transformers_own_eagerly_and_compiled(family, kind, device):
+    model = converted(tiny_mixture(family), kind)
+    theirs, ours = (each.model.layers[0].mlp.experts for each in (with_values_of(model, tiny_mixture(family)), model))
+    x, (shares, ids) = torch.randn(3, 128).half(), torch.rand(3, 4).half().topk(2)
+    torch.compiler.reset()
+    with wl.simulate("sm_90a"), torch.no_grad():
+        expected, given = theirs(x, ids, shares).float(), [each.to(device) for each in (x, ids, shares)]
+        found = ours.to(device)(*given)
+        assert torch.equal(torch.compile(ours, fullgraph=True, backend="aot_eager")(*given), found)
+    assert (found.cpu() - expected).norm() < (0.08 if kind == "fp8" else 0.003) * expected.norm()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("family", "kind"), list(zip(FAMILIES, ["int4", "fp8", "dense", "mxfp4"])))
+def test_a_model_with_experts_generates_the_same_as_a_graph(family, kind):
+    model = converted(tiny_mixture(family), kind).cuda()
+    expected = generated(model)
+    assert not differ(generated(wl.speed_up(model, max_length=16, fuse=False)), expected)

@@ -1,5 +1,8 @@
 """Give an existing model our layers, dense or quantised, and compile their kernels ahead of use."""
 
+import functools
+import itertools
+import re
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -9,7 +12,10 @@ from torch import Tensor, nn
 
 from warploom import ops
 from warploom.errors import ArgumentError, ArgumentTypeError
+from warploom.nn.experts import Experts
+from warploom.nn.filing import Apart, Blocks
 from warploom.nn.linear import Linear
+from warploom.nn.mixtures import Mixture, experts_per_token, holds_experts, recognised, routers
 from warploom.nn.parallel import RowParallelLinear
 from warploom.nn.surgery import Model, is_plain_linear, is_tied, matrix_of, replace_modules, with_progress
 from warploom.quant import Weight, quantize
@@ -22,11 +28,17 @@ _HALVES = {torch.float16, torch.bfloat16}
 
 
 def convert_model(model: Model, *, skip: str | Iterable[str] = ()) -> Model:
-    """Swap every `torch.nn.Linear` for ours, in place, over the same weights. The model is frozen for inference."""
-    layers = {
-        name: layer for name, layer in _dense_layers(model, _listed(skip)).items() if isinstance(layer, nn.Linear)
-    }
+    """Swap every `torch.nn.Linear`, and transformers' experts, for ours over the same weights, in place.
+
+    The model is frozen for inference.
+    """
+    skip = _listed(skip)
+    layers = {name: layer for name, layer in _dense_layers(model, skip).items() if isinstance(layer, nn.Linear)}
     model.requires_grad_(False)
+    for name, mixture in _mixtures(model, skip).items():  # one at a time, as some are rearranged into a copy
+        offloaded = next(mixture.module.parameters()).is_meta
+        if not isinstance(mixture.module, Experts) and (mixture.filing.is_plain or not offloaded):
+            replace_modules(model, {name: mixture.converted()})
     converted = {layer: Linear(layer.weight, layer.bias) for layer in layers.values()}  # one may go by several names
     return replace_modules(model, {name: converted[layer] for name, layer in layers.items()})
 
@@ -40,12 +52,12 @@ def quantize_model(
     include_head: bool = False,
     progress: bool = True,
 ) -> Model:
-    """Quantise the linear layers to a `kind` of `wl.quantize`, in place. On an error the model is unchanged.
+    """Quantise linear layers and experts to a `kind` of `wl.quantize`, in place. On an error the model is unchanged.
 
     Groups of integers shrink to 64 or 32 if `group_size` does not divide every layer's K.
     `skip` names modules to leave alone: "down_proj", "layers.0", "layers.*.mlp" or "re:" and a regular expression.
-    The output head of a transformers model is left alone too, unless `include_head` is set. Such a model's
-    `save_pretrained` then writes a standard checkpoint.
+    The output head of a transformers model is left alone too, unless `include_head` is set, and so are its routers.
+    Such a model's `save_pretrained` then writes a standard checkpoint.
     """
     check_recipe(kind, group_size)
     config = getattr(model, "config", None)
@@ -53,37 +65,46 @@ def quantize_model(
         raise ArgumentError("the model is quantised already")
     head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None  # type: ignore[operator]
     skip = _listed(skip)
-    layers = {name: layer for name, layer in _dense_layers(model, skip).items() if include_head or layer is not head}
-    if not layers:
+    dense, choosing = _dense_layers(model, skip), routers(model)
+    layers = {
+        name: layer
+        for name, layer in dense.items()
+        if (include_head or layer is not head) and not any(f"{name}.".startswith(f"{each}.") for each in choosing)
+    }
+    mixtures = _mixtures(model, skip)
+    if not layers and not mixtures:
         raise ArgumentError(f"{type(model).__name__} has no torch.nn.Linear left to quantise")
     unties_head = head in layers.values() and is_tied(model, head)  # type: ignore[arg-type]
-    _warn_of_other_matrices(model, skip, {head, *layers.values()})
+    _warn_of_other_matrices(model, [*skip, *choosing], {head, *layers.values(), *(m.module for m in mixtures.values())})
 
     widths = {matrix_of(layer).shape[1] for layer in layers.values()}
+    widths |= {k for mixture in mixtures.values() for k in mixture.filing.sizes[1:]}
     sizes = _group_sizes(widths, group_size) if kind in GROUPED else dict.fromkeys(widths, group_size)
     weights: dict[tuple[Tensor, bool], Weight] = {}  # layers that shared a weight go on sharing it
     quantized: dict[Any, Linear] = {}  # by layer, as one may go by several names
-    for name, layer in with_progress(layers.items(), f"Quantising to {kind}", progress):
-        matrix, key = matrix_of(layer), (layer.weight, isinstance(layer, nn.Linear))
+    experts: dict[str, Experts] = {}
+    names = _expert_layer_names(model, kind, layers, mixtures) if mixtures else None
+    for name in with_progress([*layers, *mixtures], f"Quantising to {kind}", progress):
         try:
+            if name in mixtures:
+                experts[name] = mixtures[name].quantized(kind, sizes, names)
+                continue
+            layer = layers[name]
+            matrix, key = matrix_of(layer), (layer.weight, isinstance(layer, nn.Linear))
             if key not in weights:
                 weights[key] = quantize(matrix, kind, sizes[matrix.shape[1]]).replace(reads_as=matrix.dtype)
+            quantized[layer] = Linear(weights[key], layer.bias)
         except (ArgumentError, ArgumentTypeError) as error:
-            raise type(error)(f"layer {name!r}: {error}") from None
-        quantized[layer] = Linear(weights[key], layer.bias)
+            raise type(error)(f"{'experts' if name in mixtures else 'layer'} {name!r}: {error}") from None
     model.requires_grad_(False)
     for layer, new in quantized.items():
         new.bias = layer.bias  # the same parameter, for whatever is tied to it
-    replace_modules(model, {name: quantized[layer] for name, layer in layers.items()})
+    replace_modules(model, {name: quantized[layer] for name, layer in layers.items()} | experts)
 
     if config is not None and hasattr(config, "save_pretrained"):
         from warploom.nn.naming import mark_quantized
 
-        linears = {
-            name: each for name, each in model.named_modules(remove_duplicate=False) if isinstance(each, nn.Linear)
-        }
-        schemes = {name: scheme for name, layer in linears.items() if (scheme := getattr(layer, "scheme", None))}
-        config.quantization_config = describe(schemes, widths, [name for name in linears if name not in schemes])
+        config.quantization_config = _description(model, widths)
         mark_quantized(model, layers)
         if unties_head:
             config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
@@ -99,7 +120,8 @@ def warm_up(model: nn.Module | Callable[[], object], dtype: torch.dtype | None =
     if not isinstance(model, nn.Module):
         return ops.warm_up_calls(model)
     layers = [each.joined.whole if each.joined else each for each in model.modules() if isinstance(each, Linear)]
-    if not layers:
+    blocks = [each for each in model.modules() if isinstance(each, Experts)]
+    if not layers and not blocks:
         raise ArgumentError(f"{type(model).__name__} has no warploom layers; convert or quantise it first")
     dtypes = {dtype} if dtype else {own.dtype for own in model.parameters()} & _HALVES
     if len(dtypes) != 1:
@@ -109,6 +131,16 @@ def warm_up(model: nn.Module | Callable[[], object], dtype: torch.dtype | None =
         ops.warm_up(whole, dtype)
     if partial := [(layer.weight, None) for layer in layers if isinstance(layer, RowParallelLinear)]:
         ops.warm_up(partial, dtype, out_dtype=torch.float32)
+    for block in {repr(block): block for block in blocks}.values():
+        ops.warm_up_calls(functools.partial(_try_experts, block, dtype))
+
+
+def _try_experts(block: Experts, dtype: torch.dtype) -> None:
+    """Calls them as a router may: with shares in either type, and for a lone token too."""
+    if (k := experts_per_token(block)) is not None:
+        for tokens, shares in itertools.product((1, 2), (dtype, torch.float32)):
+            x = torch.zeros(tokens, block.filing.sizes.hidden, dtype=dtype, device=block.weights.down.device)
+            block.share_of(x, x.new_zeros(tokens, k, dtype=torch.int64), x.new_zeros(tokens, k, dtype=shares))
 
 
 def _listed(skip: str | Iterable[str]) -> list[str]:
@@ -134,8 +166,54 @@ def _dense_layers(model: nn.Module, skip: list[str]) -> dict[str, Any]:
     }
 
 
+def _mixtures(model: nn.Module, skip: list[str]) -> dict[str, Mixture]:
+    """The 16-bit experts that `wl.moe` can run. A warning says why it cannot run any others."""
+    found = {
+        name: recognised(module)
+        for name, module in model.named_modules()
+        if holds_experts(module) and not names_module(skip, name) and not getattr(module, "stacks", None)
+    }
+    if others := {name: why for name, why in found.items() if isinstance(why, str)}:
+        name, why = next(iter(others.items()))
+        warnings.warn(f"{len(others)} blocks of experts, such as {name!r}, stay as they are: {why}", stacklevel=3)
+    return {name: each for name, each in found.items() if isinstance(each, Mixture)}
+
+
+def _expert_layer_names(
+    model: nn.Module, kind: str, layers: dict[str, Any], mixtures: dict[str, Mixture]
+) -> tuple[str, str, str] | None:
+    """None if gpt-oss's own format will do, which holds no other quantised layers."""
+    from warploom.nn.naming import expert_layer_names
+
+    filings = [mixture.filing for mixture in mixtures.values()]
+    in_blocks = all(each.interleaved and not any(k % 32 for k in each.sizes[1:]) for each in filings)
+    return None if kind == "mxfp4" and in_blocks and not layers else expert_layer_names(model)
+
+
+def _description(model: nn.Module, widths: set[int]) -> dict[str, Any]:
+    """The `quantization_config` of a model that was just quantised."""
+    schemes, ignore, choosing = {}, [], routers(model)  # to other tools, routers and experts are linear layers
+    for name, module in model.named_modules(remove_duplicate=False):
+        filing, inside = getattr(module, "filing", None), rf"re:{re.escape(name)}\.\d+\."
+        if isinstance(filing, Apart):
+            of_layers: Any = filing.schemes[:1] + filing.schemes
+            schemes |= {f"{inside}{layer}$": scheme for layer, scheme in zip(filing.names, of_layers)}
+        elif isinstance(module, Linear) and module.scheme:
+            schemes[name] = module.scheme
+        elif (
+            isinstance(module, nn.Linear)
+            or name in choosing
+            or (holds_experts(module) and not isinstance(filing, Blocks))
+        ):
+            ignore.append(name)
+    if not schemes:
+        return {"quant_method": "mxfp4", "modules_to_not_convert": ignore}
+    blocks = [name for name in ignore if holds_experts(model.get_submodule(name))]
+    return describe(schemes, widths, [*ignore, *(rf"re:{re.escape(name)}\." for name in blocks)])
+
+
 def _warn_of_other_matrices(model: nn.Module, skip: list[str], known: set[Any]) -> None:
-    """Fused experts, fp32 layers and unknown subclasses of Linear stay as they are, and can be most of a model."""
+    """Unknown experts, fp32 layers and unknown subclasses of Linear stay as they are, and can be most of a model."""
     expected = nn.Embedding | nn.modules.conv._ConvNd
     left = {
         f"{name}.{key}".lstrip("."): own.nbytes

@@ -7,14 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from warploom.errors import CheckpointError
-from warploom.nn.stored import Stored
+from warploom.nn.stored import CALIBRATION, Stored
 from warploom.quant.config import names_module
-
-# Scales with which another engine would round activations or the KV cache. We keep them, only to save them again.
-CALIBRATION = {
-    *("input_scale", "input_global_scale", "input_zero_point", "output_scale"),
-    *("q_scale", "k_scale", "v_scale", "kv_scale", "prob_scale", "q_zero_point", "k_zero_point", "v_zero_point"),
-}
 
 # Constants that older versions stored, heads for other tasks, and the towers that a model of text does without.
 _HARMLESS = re.compile(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 import torch
@@ -42,13 +42,13 @@ class Linear(nn.Linear):
 
         self.scheme: Scheme | None = None
         if isinstance(weight, Tensor):
-            self._parameters["weight"] = _frozen(weight)
+            self._parameters["weight"] = frozen(weight)
         else:
             self.scheme, self.reads_as = scheme or default_scheme(weight), weight.reads_as
             if self.scheme.kind != weight.kind:
                 raise ArgumentError(f"{weight} is not of the scheme's kind, {self.scheme.kind!r}")
             self._hold(weight)
-        self.register_parameter("bias", None if bias is None else _frozen(bias))
+        self.register_parameter("bias", None if bias is None else frozen(bias))
 
     @property
     def weight(self) -> Weight:  # type: ignore[override]
@@ -84,19 +84,9 @@ class Linear(nn.Linear):
                 self.register_buffer(name, new, persistent=False)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        packed = {id(buffer) for buffer in self._buffers.values()}
-
-        def keeping_packed_dtypes(tensor: Tensor) -> Tensor:
-            if id(tensor) not in packed:
-                return fn(tensor)
-            result = fn(torch.atleast_1d(tensor).view(torch.uint8))  # casts leave integers alone, but for Module.type
-            return (
-                result.view(tensor.dtype).view_as(tensor) if result.dtype == torch.uint8 else tensor.to(result.device)
-            )
-
         if self.scheme is not None:
             self.reads_as = fn(torch.empty(0, dtype=self.weight.dtype, device=self.weight.device)).dtype
-        super()._apply(keeping_packed_dtypes, recurse)
+        super()._apply(keeping_dtypes(fn, self._buffers.values()), recurse)
         if self.joined is not None:
             self.joined.holds(self.part)
         return self
@@ -149,7 +139,20 @@ def read_layer(
     return weight.replace(reads_as=dtype)
 
 
-def _frozen(tensor: Tensor) -> nn.Parameter:
+def keeping_dtypes(fn: Callable[[Tensor], Tensor], packed: Iterable[Tensor | None]) -> Callable[[Tensor], Tensor]:
+    """`fn`, but it only moves the `packed` tensors."""
+    identities = set(map(id, packed))
+
+    def convert(tensor: Tensor) -> Tensor:
+        if id(tensor) not in identities:
+            return fn(tensor)
+        result = fn(torch.atleast_1d(tensor).view(torch.uint8))  # casts leave integers alone, but for Module.type
+        return result.view(tensor.dtype).view_as(tensor) if result.dtype == torch.uint8 else tensor.to(result.device)
+
+    return convert
+
+
+def frozen(tensor: Tensor) -> nn.Parameter:
     """A parameter that is frozen already is kept as it is, so that tied weights stay tied."""
     if isinstance(tensor, nn.Parameter) and not tensor.requires_grad:
         return tensor

@@ -1,11 +1,16 @@
 """transformers renames, splits and joins tensors between a model's files and its modules."""
 
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming
+
+from warploom.nn.filing import LAYER_NAMES
+
+EXPERT_LAYER = re.compile(r"(.+)\.(\d+\.\w+)")  # a block of experts, and a layer of one of them
 
 
 def renamer(model: Any) -> Callable[[str], str]:
@@ -18,14 +23,24 @@ def renamer(model: Any) -> Callable[[str], str]:
             key, _ = renaming.rename_source_key(key)
         return key
 
+    def is_placed(name: str) -> bool:
+        return name in modules or ((found := EXPERT_LAYER.fullmatch(name)) is not None and found[1] in modules)
+
     def rename(stored: str) -> str:
         # Some renamings know a layer only by its `weight`.
         name, _, leaf = stored.rpartition(".")
         keys = [renamed(stored), renamed(f"{name}.weight").removesuffix("weight") + leaf, stored]
         spellings = (each for key in keys for each in (key, prefix + key, key.removeprefix(prefix)))
-        return next((key for key in spellings if key.rpartition(".")[0] in modules), keys[0])
+        return next((key for key in spellings if is_placed(key.rpartition(".")[0])), keys[0])
 
     return rename
+
+
+def expert_layer_names(model: Any) -> tuple[str, str, str]:
+    """What this architecture's files call an expert's gate, up and down layers."""
+    conversions = get_model_conversion_mapping(model) if isinstance(model, PreTrainedModel) else []
+    patterns = [pattern for each in conversions for pattern in each.source_patterns if "experts" in pattern]
+    return next((names for names in LAYER_NAMES if any(f"*.{names[0]}." in each for each in patterns)), LAYER_NAMES[0])
 
 
 def mark_quantized(model: Any, layers: Iterable[str]) -> None:

@@ -7,6 +7,10 @@ places on a device. `finish` then reads and packs the layers one at a time, so t
 import ctypes
 import re
 import tempfile
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,13 +19,17 @@ from transformers.quantizers import HfQuantizer, register_quantization_config, r
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from warploom.errors import CheckpointError
-from warploom.nn.leftovers import CALIBRATION, make_room
-from warploom.nn.linear import Linear, VisitingLinear, read_layer
-from warploom.nn.naming import mark_quantized, renamer
-from warploom.nn.stored import Stored, naming, survey
+from warploom.nn.experts import Experts, VisitingExperts
+from warploom.nn.filing import LAYER_NAMES, Apart, Blocks, Filing, Fused, Weights
+from warploom.nn.leftovers import make_room
+from warploom.nn.linear import Linear, VisitingLinear
+from warploom.nn.mixtures import holds_experts, recognised
+from warploom.nn.naming import EXPERT_LAYER, mark_quantized, renamer
+from warploom.nn.stored import Stored, naming, read_whole_layer, survey
 from warploom.nn.surgery import is_plain_linear, matrix_of, with_progress
-from warploom.quant.config import Config, layer_scheme
+from warploom.quant.config import Config, Scheme, layer_scheme, quant_method
 
+Device = torch.device | str
 _METHOD = "warploom"  # transformers lets nobody take over "gptq" and the like
 
 
@@ -33,46 +41,104 @@ class StagingConfig(QuantizationConfigMixin):
 
 
 class _StandIn(nn.Module):
-    def __init__(self, name: str, layer: Any, stored: Stored, config: Config) -> None:
+    def __init__(self, stored: Stored) -> None:
         super().__init__()
+        self.stored = stored
+        self.warploom_place = nn.Parameter(torch.empty(1, device="meta"))  # it goes where the module is to go
+
+    def load(self, offload_folder: str | None) -> nn.Module:
+        offloaded, hook = self.warploom_place.is_meta, getattr(self, "_hf_hook", None)
+        keep = partial(_on_disk, folder=offload_folder) if offloaded and offload_folder else lambda weight: weight
+        return self.build(
+            "cpu" if offloaded else self.warploom_place.device, hook and hook.execution_device, keep
+        ).eval()
+
+    def build(self, device: Device, visited: Device | None, keep: Callable[[Any], Any]) -> nn.Module:
+        """The module, on `device`. If it runs on a `visited` one, `keep` puts its weights where they are to wait."""
+        raise NotImplementedError
+
+
+class _LayerStandIn(_StandIn):
+    def __init__(self, name: str, layer: Any, stored: Stored, config: Config) -> None:
+        super().__init__(stored)
         if layer is None or not is_plain_linear(layer):
             found = "nothing" if layer is None else f"a {type(layer).__name__}"
-            why = "quantised experts are not supported" if "experts" in name else "not a plain linear layer"
-            raise CheckpointError(f"layer {stored.name!r} is quantised, but the model has {found} there: {why}")
-        try:
-            self.scheme = layer_scheme(config, name, stored.name)
-        except CheckpointError as error:
-            raise CheckpointError(f"layer {stored.name!r}: {error}") from None
-        self.stored = stored
-        self.warploom_place = nn.Parameter(torch.empty(1, device="meta"))  # it goes where the layer is to go
+            why = "which are not experts that warploom knows" if "experts" in name else "not a plain linear layer"
+            raise CheckpointError(f"layer {stored.name!r} is quantised, but the model has {found} there, {why}")
+        self.scheme = _scheme(config, name, stored.name)
         # Some models initialise their children's tensors by name.
         self.weight, self.bias = matrix_of(layer).detach(), None if layer.bias is None else layer.bias.detach()
 
-    def load(self, offload_folder: str | None) -> Linear:
-        name, (n, k), dtype = self.stored.name, self.weight.shape, self.weight.dtype
-        offloaded = self.warploom_place.is_meta
-        device = "cpu" if offloaded else self.warploom_place.device
-        tensors = {leaf: self.stored.read(leaf, device) for leaf in self.stored.tensors}
-        weight, bias = read_layer(name, tensors, self.scheme, (n, k), dtype), tensors.get("bias")
-        if bias is not None and self.bias is None and not bias.any():
-            bias = None  # auto-gptq gives every layer one
-        if (bias is None and self.bias is not None) or (bias is not None and bias.shape != (n,)):
-            found = "missing" if bias is None else f"of shape {list(bias.shape)}"
-            raise CheckpointError(f"layer {name!r}: tensor 'bias' is {found}, expected [{n}]")
-        bias = None if bias is None else bias.to(dtype)
-
-        hook: Any = getattr(self, "_hf_hook", None)
-        if hook is None:
+    def build(self, device: Device, visited: Device | None, keep: Callable[[Any], Any]) -> Linear:
+        (n, k), dtype, tensors = self.weight.shape, self.weight.dtype, self.stored.read(device)
+        read: Any = read_whole_layer(self.stored.name, tensors, self.scheme, (n, k), self.bias is not None)
+        weight, bias = read[0].replace(reads_as=dtype), None if read[1] is None else read[1].to(dtype)
+        if visited is None:
             layer = Linear(weight, bias, scheme=self.scheme)
         else:
-            weight = _on_disk(weight, offload_folder) if offloaded and offload_folder is not None else weight
-            layer = VisitingLinear(weight, bias, scheme=self.scheme, device=hook.execution_device)
-        for leaf in tensors.keys() - {"bias", *self.scheme.tensor_names}:
-            if leaf in CALIBRATION:
-                layer.register_buffer(leaf, tensors[leaf])
-            elif leaf != "weight_zero_point" or tensors[leaf].float().any():
-                raise CheckpointError(f"tensor '{name}.{leaf}' has no place in the {self.scheme.layout!r} format")
-        return layer.eval()
+            layer = VisitingLinear(keep(weight), bias, scheme=self.scheme, device=visited)
+        for leaf, tensor in read[2].items():
+            layer.register_buffer(leaf, tensor)
+        return layer
+
+
+class _ExpertsStandIn(_StandIn):
+    """Its `stored` has the tensors of all its experts, by their keys below the block."""
+
+    def __init__(self, name: str, module: Any, stored: Stored, config: Config) -> None:
+        super().__init__(stored)
+        if isinstance(mixture := recognised(module), str):
+            raise CheckpointError(f"the experts {stored.name!r} are quantised, but warploom cannot run them: {mixture}")
+        self.activation, self.dtype, self.config = mixture.activation, mixture.dtype, module.config
+        self.filing = self._filing(name, mixture.filing, config)
+        vars(self).update({key: own.detach() for key, own in module.named_parameters()})  # as for a layer
+
+    def _filing(self, name: str, own: Fused, config: Config) -> Filing:
+        stored, layers = self.stored, self.stored.by_layer()
+        if quant_method(config) == "mxfp4" and _scheme(config, name, stored.name):
+            return Blocks(**vars(own))
+        found = {layer.partition(".")[2] for layer in layers}
+        if (names := next((each for each in LAYER_NAMES if found & set(each)), None)) is None:
+            raise CheckpointError(
+                f"the experts {stored.name!r} are stored as {', '.join(sorted(stored.tensors)[:4])}, but only three "
+                "layers for each expert, or gpt-oss's blocks, are supported"
+            )
+
+        def shared_scheme(*wanted: str) -> Scheme | None:
+            schemes = {
+                _scheme(config, f"{name}.{layer}", each.name) if each.is_quantized else None: each.name
+                for layer, each in layers.items()
+                if layer.partition(".")[2] in wanted
+            }
+            if len(schemes) > 1:
+                raise CheckpointError(f"experts run together, but {sorted(schemes.values())} are quantised differently")
+            scheme = next(iter(schemes), None)
+            if scheme and scheme.reordered:
+                raise CheckpointError(f"layer {schemes[scheme]!r} has act-order, which is not supported for experts")
+            # A token is quantised once for all its experts, so by a scale of its own, or beside FP4 not at all.
+            return scheme and replace(scheme, activations="token" if scheme.kind.endswith("rowwise") else "")
+
+        return Apart(own.sizes, own.has_bias, names, (shared_scheme(*names[:2]), shared_scheme(names[2])))
+
+    def build(self, device: Device, visited: Device | None, keep: Callable[[Any], Any]) -> Experts:
+        try:
+            read = self.filing.read(self.stored.read(device, copy=False))
+        except CheckpointError as error:
+            raise CheckpointError(f"experts {self.stored.name!r}: {error}") from None
+        weights = Weights._make(each.to(self.dtype) if isinstance(each, Tensor) else each for each in read)
+        if visited is None:
+            experts = Experts(weights, self.activation, self.filing)
+        else:
+            experts = VisitingExperts(keep(weights), self.activation, self.filing, visited)
+        experts.config = self.config
+        return experts
+
+
+def _scheme(config: Config, name: str, stored_name: str) -> Scheme:
+    try:
+        return layer_scheme(config, name, stored_name)
+    except CheckpointError as error:
+        raise CheckpointError(f"layer {stored_name!r}: {error}") from None
 
 
 @register_quantizer(_METHOD)
@@ -93,6 +159,7 @@ class _Stager(HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: Any, **context: Any) -> None:
         modules, stored = dict(model.named_modules()), survey(context["checkpoint_files"], renamer(model))
+        stored = _by_block(stored, {name for name, module in modules.items() if holds_experts(module)})
         unused = self.unused = list(model._keys_to_ignore_on_load_unexpected or ())  # such as a draft model's layers
         self.optional = list(model._keys_to_ignore_on_load_missing or ())
         quantized = {
@@ -103,11 +170,14 @@ class _Stager(HfQuantizer):
         _untie(model, quantized, stored)
         for name, each in quantized.items():
             with naming(each.files):
-                model.set_submodule(name, _StandIn(name, modules.get(name), each, self.quantization_config.checkpoint))
+                kind = _ExpertsStandIn if name in modules and holds_experts(modules[name]) else _LayerStandIn
+                model.set_submodule(name, kind(name, modules.get(name), each, self.quantization_config.checkpoint))
         make_room(model, {name: each for name, each in stored.items() if name not in quantized})
 
         names = {*quantized, *(each.name for each in quantized.values())}
-        ours = [rf"(^|\.){re.escape(name)}(\.weight)?\.\w+$" for name in names]  # a renaming may add `.weight`
+        ours = [
+            rf"(^|\.){re.escape(name)}(\.\d+\.\w+)?(\.weight)?\.\w+$" for name in names
+        ]  # renaming may add `.weight`
         model._keys_to_ignore_on_load_unexpected = {*unused, *ours}
         model._keys_to_ignore_on_load_missing = {*self.optional, r"\.warploom_place$"}
 
@@ -131,6 +201,16 @@ def finish(model: Any, config: Config, offload_folder: str | None) -> Any:
     model.is_quantized = False
     model.config.quantization_config = config
     return model.requires_grad_(False)
+
+
+def _by_block(stored: dict[str, Stored], blocks: set[str]) -> dict[str, Stored]:
+    """The same, but the layers of experts count as their block's."""
+    gathered: dict[str, Stored] = defaultdict(Stored)
+    for name, each in stored.items():
+        found = EXPERT_LAYER.fullmatch(name)
+        owner, below = (found[1], f"{found[2]}.") if found and found[1] in blocks else (name, "")
+        gathered[owner].add(each, below)
+    return dict(gathered)
 
 
 def _untie(model: Any, quantized: dict[str, Stored], stored: dict[str, Stored]) -> None:

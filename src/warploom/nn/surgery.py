@@ -1,5 +1,6 @@
 """Finding and replacing the linear layers of a model."""
 
+import re
 import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
@@ -19,6 +20,7 @@ _TRANSPOSED = "transformers.pytorch_utils.Conv1D"
 
 # Calls of the module itself: from accelerate, `Module.compile` and `join_layers`.
 _BOUND = ("_hf_hook", "_old_forward", "forward", "_compiled_call_impl", "joined", "part")
+_WEIGHTS = re.compile(r"weight|bias|(gate_up|down)(_proj)?(_bias)?")  # of a layer, and of experts
 
 
 def is_plain_linear(module: nn.Module) -> bool:
@@ -71,7 +73,7 @@ def _hand_over(old: nn.Module, new: nn.Module) -> None:
     for key, child in old._modules.items():
         new.add_module(key, child)
     for key, parameter in old._parameters.items():
-        if key not in ("weight", "bias"):
+        if not _WEIGHTS.fullmatch(key):
             new.register_parameter(key, parameter)
     for key, buffer in old._buffers.items():
         if key not in new._buffers:

@@ -25,8 +25,14 @@ TENSOR_NAMES = {
     "mxfp4-pack-quantized": ("weight_packed", "weight_scale"),
     "nvfp4-pack-quantized": ("weight_packed", "weight_scale", "weight_global_scale"),
     "modelopt-nvfp4": ("weight", "weight_scale", "weight_scale_2"),
+    "mxfp4-blocks": ("blocks", "scales"),
 }
-_FP4_KINDS = {"mxfp4-pack-quantized": "mxfp4", "nvfp4-pack-quantized": "nvfp4", "modelopt-nvfp4": "nvfp4"}
+_FP4_KINDS = {
+    "mxfp4-pack-quantized": "mxfp4",
+    "nvfp4-pack-quantized": "nvfp4",
+    "modelopt-nvfp4": "nvfp4",
+    "mxfp4-blocks": "mxfp4",
+}
 
 
 @dataclass(frozen=True)
@@ -59,6 +65,9 @@ class Scheme:
     def tensor_names(self) -> tuple[str, ...]:
         static = "input_global_scale" if self.layout == "nvfp4-pack-quantized" else "input_scale"
         return TENSOR_NAMES[self.layout] + (static,) * (self.activations == "static")
+
+
+GPT_OSS = Scheme("mxfp4-blocks", 32, symmetric=True)
 
 
 def layer_scheme(config: Config, *names: str | None) -> Scheme:
@@ -167,6 +176,10 @@ def _fp8(config: Config, names: Names) -> Scheme | None:
     return Scheme("fp8")
 
 
+def _mxfp4(config: Config, names: Names) -> Scheme | None:
+    return None if names_module(config.get("modules_to_not_convert") or (), *names) else GPT_OSS
+
+
 def _modelopt(config: Config, names: Names) -> Scheme | None:
     config = {**config, **(config.get("quantization") or {})}  # as in hf_quant_config.json
     if names_module(config.get("ignore") or config.get("exclude_modules") or (), *names):
@@ -267,6 +280,7 @@ _PARSERS: dict[str, Callable[[Config, Names], Scheme | None]] = {
     "compressed-tensors": _compressed_tensors,
     "fp8": _fp8,
     "modelopt": _modelopt,
+    "mxfp4": _mxfp4,
 }
 _UNDERSCORED = ("compressed_tensors", "auto_round")
 _GPTQ_FORMAT = ("checkpoint_format", "format")

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from warploom.errors import ArgumentError, CheckpointError
 from warploom.quant.base import QuantizedWeight, check_part, only_value
-from warploom.quant.config import Scheme
+from warploom.quant.config import GPT_OSS, Scheme
 from warploom.quant.packing import TILE_K, TILE_N, TILE_WORDS, pack_tiles, pad_to_multiples, unpack_tiles
 from warploom.quant.stored import Tensors, finite, positive_scalar, take
 
@@ -126,11 +126,11 @@ class Fp4Weight(QuantizedWeight):
         return torch.add(codes[:, 0::2], codes[:, 1::2], alpha=16)
 
     @classmethod
-    def _read_blocks(cls, tensors: Tensors, key: str, dtypes: list[torch.dtype]) -> tuple[Tensor, Tensor]:
+    def _read_blocks(cls, tensors: Tensors, key: str, scales_key: str, dtypes: list[Any]) -> tuple[Tensor, Tensor]:
         pairs = take(tensors, key, [torch.uint8], None, None)
         n, k = len(pairs), 2 * pairs.shape[1]
         why = f"{key!r} gives N = {n} and K = {k}, in blocks of {cls.block}"
-        scales = take(tensors, "weight_scale", dtypes, n, -(-k // cls.block), why=why).to(pairs.device)
+        scales = take(tensors, scales_key, dtypes, n, -(-k // cls.block), why=why).to(pairs.device)
         return torch.stack([pairs & 15, pairs >> 4], dim=-1).flatten(1), scales
 
 
@@ -163,8 +163,11 @@ class Mxfp4Weight(Fp4Weight):
 
     @classmethod
     def read(cls, tensors: Tensors, scheme: Scheme) -> Self:
-        codes, exponents = cls._read_blocks(tensors, "weight_packed", [torch.uint8, E8M0])
-        finite("weight_scale", exponents.view(E8M0).float())
+        key, scales_key = scheme.tensor_names
+        if scheme == GPT_OSS:
+            tensors = {**tensors, key: take(tensors, key, [torch.uint8], None, None, cls.block // 2).flatten(1)}
+        codes, exponents = cls._read_blocks(tensors, key, scales_key, [torch.uint8, E8M0])
+        finite(scales_key, exponents.view(E8M0).float())
         weight = cls.of(codes, exponents.view(torch.uint8))
         return weight.replace(activation_scale=weight.factors.new_ones(1)) if scheme.activations else weight
 
@@ -174,7 +177,12 @@ class Mxfp4Weight(Fp4Weight):
         return Scheme("mxfp4-pack-quantized", self.block, symmetric=True, activations=activations)
 
     def write(self, scheme: Scheme) -> dict[str, Tensor]:
-        return {"weight_packed": self._stored_codes(), "weight_scale": self._exponents(self._unpacked()[1])}
+        pairs = self._stored_codes()
+        if scheme == GPT_OSS:
+            if self.shape[1] % self.block:
+                raise ArgumentError(f"{self} cannot be saved as {scheme.layout!r}: K must be a multiple of 32")
+            pairs = pairs.unflatten(1, (-1, self.block // 2))
+        return dict(zip(scheme.tensor_names, (pairs, self._exponents(self._unpacked()[1])), strict=True))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -226,8 +234,8 @@ class Nvfp4Weight(Fp4Weight):
 
     @classmethod
     def read(cls, tensors: Tensors, scheme: Scheme) -> Self:
-        key, _, overall, *static = scheme.tensor_names
-        codes, scales = cls._read_blocks(tensors, key, [E4M3])
+        key, scales_key, overall, *static = scheme.tensor_names
+        codes, scales = cls._read_blocks(tensors, key, scales_key, [E4M3])
         scalar = positive_scalar(tensors, overall).to(codes.device)
         weight = cls.of(codes, finite("weight_scale", scales.float()), scalar, overall == "weight_global_scale")
         if not weight.factors.isfinite().all():

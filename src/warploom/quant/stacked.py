@@ -52,14 +52,33 @@ class StackedWeight:
         return sum(part.nbytes for part in self.parts.values())
 
     def to(self, device: torch.device | str | int) -> StackedWeight:
-        moved = {name: part.to(device=device) for name, part in self.parts.items()}
-        return object.__new__(StackedWeight)._hold(self.first, moved)
+        return self.over({name: part.to(device=device) for name, part in self.parts.items()})
+
+    def over(self, parts: Mapping[str, Tensor]) -> StackedWeight:
+        """Experts of this kind and shape, in other tensors."""
+        return object.__new__(StackedWeight)._hold(self.first, parts)
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         return torch.stack([self[expert].dequantize(dtype) for expert in range(len(self))])
 
     def __repr__(self) -> str:
         return f"StackedWeight({len(self)} of {self.first!r})"
+
+
+def one_above_another(weights: Sequence[Any]) -> Any:
+    """`torch.cat`, for matrices of one kind and shape that may be quantised."""
+    first = weights[0]
+    if isinstance(first, Tensor):
+        return torch.cat(list(weights))
+    if any(vars(weight).get("columns") is not None for weight in weights):
+        raise ArgumentError(f"{first!r} cannot be joined to another: columns are in orders of their own (act-order)")
+    if first.shape[0] % first.row_unit or any(_description(weight) != _description(first) for weight in weights):
+        raise ArgumentError(
+            f"{list(weights)} must be stored alike, in multiples of {first.row_unit} rows, to be joined"
+        )
+    parts = {name: torch.cat([vars(each)[name] for each in weights], first.row_axes[name]) for name in first.tensors()}
+    shape = {"shape": (len(weights) * first.shape[0], first.shape[1])} if "shape" in vars(first) else {}
+    return first.replace(**parts, **shape)
 
 
 def _description(weight: QuantizedWeight) -> list[object]:
