@@ -114,12 +114,17 @@ def widen_pair(c: Writer, source: DataType, dtype: DataType) -> str | None:
     if (source, dtype) != (t.float8_e4m3fn, t.float16):
         return None
     # Placed in a half's fields, the bits read as the value over 256. Only a NaN carries into the exponent's top bit.
+    if c.target.vendor == "nvidia":  # one instruction extends both signs
+        extend = _ptx(c, "extend_bytes", "u32", "u32 x", "prmt.b32 %0, %1, 0, 0x9180;", '"r"(x)')
+        placed = f"  u32 halves = {extend}(x) << 7 & 0xbf80bf80;\n  halves |= halves + 0x00800080 & 0x40004000;\n"
+    else:
+        placed = (
+            "  u32 bytes = (x | u32(x) << 8) & 0x00ff00ff, sizes = bytes << 7 & 0x3f803f80;\n"
+            "  u32 halves = bytes << 8 & 0x80008000 | sizes | sizes + 0x00800080 & 0x40004000;\n"
+        )
     return c.define(
         f"from_{source}x2",
-        "DEVICE u32 $name(u16 x) {\n"
-        "  u32 bytes = (x | u32(x) << 8) & 0x00ff00ff, sizes = bytes << 7 & 0x3f803f80;\n"
-        "  u32 halves = bytes << 8 & 0x80008000 | sizes | sizes + 0x00800080 & 0x40004000;\n"
-        f"  return {pair_operation(c, op.MUL, dtype)}(halves, 0x5c005c00);\n}}",
+        f"DEVICE u32 $name(u16 x) {{\n{placed}  return {pair_operation(c, op.MUL, dtype)}(halves, 0x5c005c00);\n}}",
     )
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 from typing import NamedTuple
 
 from warploom.dtypes import DataType, float32
@@ -90,7 +89,12 @@ class Format(Class):
     # ---- For a loop that knows nothing of the hardware
 
     def loads(self, t: Tiling, a: Operand, b: Operand, job: Job) -> list[Load]:
-        of_b, of_a = (Load(part.view, part.shape, partial(part.offsets, job)) for part in self.parts(t, a, b)[:2])
+        """Their steps count from the job's first."""
+
+        def load(part: Part) -> Load:
+            return Load(part.view, part.shape, lambda step: part.offsets(job, job.first + step))
+
+        of_b, of_a = (load(part) for part in self.parts(t, a, b)[:2])
         return [of_b, of_a._replace(rows=job.rows(t.m))]
 
     def zeros(self, t: Tiling) -> Accumulator | RegisterTensor:

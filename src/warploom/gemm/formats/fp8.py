@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from warploom.dtypes import float8_e4m3fn, float8_e4m3fnuz, float32, uint32
+from warploom.dtypes import float8_e4m3fn, float8_e4m3fnuz, float16, float32, uint32
 from warploom.gemm.formats.base import Format, Part, Stages
 from warploom.gemm.problem import Operand, Tiling
 from warploom.lang.builtins import Class
 from warploom.lang.values import RegisterTensor, cdiv
 from warploom.lang.views import GlobalTensor
 from warploom.layout import spatial
+from warploom.layout.register import coalesced
 from warploom.pipeline import Job, Load
 from warploom.pipeline.epilogue import in_runs
 from warploom.quant.fp8 import BLOCK
@@ -33,16 +34,24 @@ class Fp8Pairs(Format):
     size: int = 1
 
     def loads(self, t: Tiling, a: Operand, b: Operand, job: Job) -> list[Load]:
-        """Where each thread loads whole runs, it halves them then, and so once for all the warps that read them."""
+        """What the tensor cores cannot read is converted as it loads, and so once for all the warps that read it."""
+        loads = Format.loads(self, t, a, b, job)
 
-        def early(load: Load) -> bool:
+        def in_whole_runs(load: Load) -> bool:
             box = load.view.window(load.offsets(0), load.shape, [-2, -1])
             whole_runs = box.contiguous_axis == 1 and box.vector_length() == RUN
-            return self.target.has("fp8_fnuz") and whole_runs and load.shape[0] * t.k >= RUN * self.num_threads
+            return whole_runs and load.shape[0] * t.k >= RUN * self.num_threads
 
-        return [
-            load._replace(convert=self.halved) if early(load) else load for load in Format.loads(self, t, a, b, job)
-        ]
+        if self.target.has("fp8_fnuz"):
+            return [load._replace(convert=self.halved) if in_whole_runs(load) else load for load in loads]
+        if self.target.has("mma") and not self.target.has("fp8") and t.m >= 64 and all(map(in_whole_runs, loads)):
+            return [load._replace(convert=self.widened) for load in loads]
+        return loads
+
+    def widened(self, tile: RegisterTensor) -> RegisterTensor:
+        """Threads take half a run each, so that their stores fall in different banks."""
+        self.annotate_layout(tile, coalesced(tile.shape, self.num_threads, RUN // 2, [1, 0]))
+        return tile.to(float16)
 
     def zeros(self, t: Tiling) -> RegisterTensor:
         return self.register_tensor(dtype=float32, shape=[t.m, t.n], init=0)
@@ -104,8 +113,8 @@ class BlockFp8(Fp8Pairs):
         loads = Fp8Pairs.loads(self, t, a, b, job)
         if self.target.vendor != "amd":
             return loads
-        of_a = Load(a.scales, [t.m, 1], lambda step: [job.row, step], rows=loads[1].rows)
-        return [*loads, of_a, Load(b.scales, [1, 1], lambda step: [job.column // BLOCK, step])]
+        of_a = Load(a.scales, [t.m, 1], lambda step: [job.row, job.first + step], rows=loads[1].rows)
+        return [*loads, of_a, Load(b.scales, [1, 1], lambda step: [job.column // BLOCK, job.first + step])]
 
     def multiply(self, tiles: Stages, total: Any, a: Operand, b: Operand, at: Job) -> None:
         assert a.scales is not None and b.scales is not None
