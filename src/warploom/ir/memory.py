@@ -136,7 +136,7 @@ class Window(Composite):
         tests = []
         for at, size in zip(self.locate(position), self.memory.shape, strict=True):
             dtype = int64 if int64 in (at.dtype, size.dtype) else int32
-            tests += [at >= 0, cast(at, dtype) < cast(size, dtype)]
+            tests[:0] = [at >= 0, cast(at, dtype) < cast(size, dtype)]  # so that rows share the test of a column
         return reduce(operator.and_, tests, self.where)
 
     @property

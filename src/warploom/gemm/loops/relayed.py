@@ -10,14 +10,25 @@ from collections.abc import Iterator
 from warploom.dtypes import float32
 from warploom.gemm.formats.base import Part
 from warploom.gemm.formats.packed import PIECE, STRIP, Packed
-from warploom.gemm.loops.sliced import SHAPES, Sliced
-from warploom.gemm.outlet import Outlet
+from warploom.gemm.loops.sliced import Sliced
 from warploom.gemm.problem import Problem, Tiling
+from warploom.lang.values import RegisterTensor
 from warploom.layout import strided
+from warploom.pipeline import Job
 from warploom.pipeline.relay import Leg, Relay
 from warploom.quant.packing import TILE_K
 from warploom.targets import Target
 
+# As (tokens, rows, warps along N, warps along K).
+SHAPES = (
+    (16, 32, 1, 4),
+    (16, 64, 2, 2),
+    (16, 128, 4, 1),
+    (32, 64, 2, 2),
+    (32, 128, 4, 1),
+    (64, 64, 4, 1),
+    (64, 128, 8, 1),
+)
 TALL = (128, 128, 8, 1)  # each weight is decoded for twice as many products
 WIDE = (128, 256, 8, 1)  # and x is read for twice as many, but 8-bit codes or small groups would spill
 
@@ -28,8 +39,8 @@ def row_pitch(target: Target) -> int:
 
 
 class Relayed(Sliced):
-    def run(self) -> None:
-        t, x, job = self.tiling, self.a.values, self.schedule.first()
+    def multiply(self, job: Job) -> RegisterTensor:
+        t, x = self.tiling, self.a.values
         slices, pitch, rows = t.k // TILE_K, row_pitch(self.target), job.rows(t.m)
         shape = [1, slices, t.m, TILE_K]
         padded = strided(x.dtype, shape, [slices * t.m * pitch, t.m * pitch, pitch, 1])
@@ -37,20 +48,23 @@ class Relayed(Sliced):
 
         def of_weights(part: Part) -> Leg:
             tiles = self.shared_tensor(dtype=part.view.dtype, shape=[1, *part.shape])
-            return Leg(tiles, lambda step: {"src": part.view, "offsets": part.offsets(job, step)})
+            return Leg(tiles, lambda step: {"src": part.view, "offsets": part.offsets(job, job.first + step)})
 
         def of_x(k: int) -> Leg:
             """A strip at a time, so that the lanes that store together span two rows and all the banks."""
             strip = x_tiles[:, k // TILE_K, :, k % TILE_K : k % TILE_K + STRIP]
-            return Leg(strip, lambda step: {"src": x, "offsets": [job.row, step * t.k + k], "rows": rows})
+            return Leg(strip, lambda step: {"src": x, "offsets": [job.row, (job.first + step) * t.k + k], "rows": rows})
 
         weights = [of_weights(part) for part in self.format.parts(t, self.a, self.b)[:-1]]
         total = self.register_tensor(dtype=float32, shape=[slices, t.n, t.m], init=0)
-        for _ in Relay(job.end, weights + [of_x(k) for k in self.static_range(0, t.k, STRIP)]):
+        for _ in Relay(job.end - job.first, weights + [of_x(k) for k in self.static_range(0, t.k, STRIP)]):
             codes = self.format.decode(x.dtype, *(leg.tiles[0] for leg in weights))
             for _ in codes.multiply(lambda k: self.load_shared(x_tiles[0, :, :, k : k + PIECE]), total):
                 pass
-        self.put(Outlet(t, self.out, self.epilogue, (t.m, t.n)), self.sum(total, dim=0), job, 0, 0)
+        return total
+
+    def joined(self, sums: RegisterTensor) -> RegisterTensor:
+        return self.sum(sums, dim=0)
 
     @staticmethod
     def tilings(problem: Problem, target: Target) -> Iterator[Tiling]:

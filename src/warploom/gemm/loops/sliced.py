@@ -9,65 +9,67 @@ from collections.abc import Iterator
 
 from warploom.dtypes import float32
 from warploom.gemm.costs import Rates, Work
-from warploom.gemm.formats.packed import PIECE, STRIP, Packed
+from warploom.gemm.formats.packed import PIECE, Packed
 from warploom.gemm.loops.base import MainLoop
 from warploom.gemm.loops.streaming import Streaming
 from warploom.gemm.outlet import Outlet
 from warploom.gemm.problem import Problem, Tiling
 from warploom.lang.values import Int, RegisterTensor
-from warploom.pipeline import Tiles
+from warploom.layout import row_major
+from warploom.pipeline import Job, StreamK, Tiles
+from warploom.pipeline.inbox import ROWS, as_quads, from_quads
 from warploom.quant.packing import TILE_K
 from warploom.targets import Target
 
-# As (tokens, rows, warps along N, warps along K).
+# As (tokens, rows, warps along N, warps along K, blocks on a multiprocessor).
 SHAPES = (
-    (16, 32, 1, 4),
-    (16, 64, 2, 2),
-    (16, 128, 4, 1),
-    (32, 64, 2, 2),
-    (32, 128, 4, 1),
-    (64, 64, 4, 1),
-    (64, 128, 8, 1),
+    (8, 32, 1, 8, 1),
+    (8, 64, 2, 4, 1),
+    (8, 128, 4, 2, 2),
+    (16, 32, 1, 4, 1),
+    (16, 64, 2, 4, 1),
+    (16, 128, 4, 2, 2),
+    (32, 64, 2, 2, 1),
+    (32, 128, 4, 2, 1),
+    (64, 64, 4, 1, 1),
+    (64, 128, 4, 1, 2),
 )
-SPARE = 32  # bytes for each row of x, beside the stages and the sums of slices
+MOST_STAGES = 4
 
 
 class Sliced(MainLoop):
     rates = Rates.fitted("packed")
 
     def run(self) -> None:
-        t, x = self.tiling, self.a.values
-        slices, ahead = t.k // TILE_K, t.stages - 1
-        job, parts = self.schedule.first(), self.format.parts(t, self.a, self.b)[:-1]
-        x_tiles = self.shared_tensor(dtype=x.dtype, shape=[t.stages, slices, t.m, TILE_K])
-        weights = [self.shared_tensor(dtype=part.view.dtype, shape=[t.stages, *part.shape]) for part in parts]
-        evict = "first" if t.m <= 16 else None  # one block of tokens reads each weight once
-        rows = job.rows(t.m)
+        t = self.tiling
+        self.wait_for_previous_kernel()
+        for job in self.schedule:
+            for sums, y in self.schedule.summed(self.joined(self.multiply(job))):
+                self.put(Outlet(t, self.out, self.epilogue, (t.m, t.n)), sums, job, 0, y)
 
-        def copy(step: Int, stage: Int, quarter: int) -> None:
-            """Past the end of K it reads nothing."""
-            if quarter < len(parts):
-                self.copy_async(
-                    parts[quarter].view, weights[quarter][stage], parts[quarter].offsets(job, step), evict=evict
-                )
-            elif quarter >= 2:
-                k = (quarter - 2) * STRIP
-                for slice_ in self.static_range(slices):
-                    self.copy_async(
-                        x,
-                        x_tiles[stage, slice_, :, k : k + STRIP],
-                        [job.row, step * t.k + slice_ * TILE_K + k],
-                        rows=rows,
-                    )
-            if quarter == 3:
+    def multiply(self, job: Job) -> RegisterTensor:
+        """The sums of each slice."""
+        t, dtype, parts = self.tiling, self.a.values.dtype, self.format.parts(self.tiling, self.a, self.b)
+        slices, ahead, rows = t.k // TILE_K, t.stages - 1, job.rows(t.m)
+        *weights, strips = stages = [self.shared_tensor(dtype=p.view.dtype, shape=[t.stages, *p.shape]) for p in parts]
+        x_tiles = self.shared_tensor(dtype=dtype, shape=[t.stages, slices, t.m, TILE_K], alias=strips)
+
+        def copy(number: int, step: Int) -> None:
+            """Past the end of the job it reads nothing."""
+            part, tile = parts[number], stages[number][step % t.stages]
+            at, wanted = part.offsets(job, job.first + step), job.first + step < job.end
+            if part.weights:  # one block of tokens reads each weight once
+                self.copy_async(part.view, tile, at, evict="first" if t.m <= 16 else None, mask=wanted)
+            else:  # x is the last part
+                self.copy_async(part.view, tile.permute(1, 0, 2), at, [1, 0, 2], rows=rows, mask=wanted)
                 self.copy_async_commit_group()
 
-        self.wait_for_previous_kernel()
-        for early in range(ahead):
-            for quarter in self.static_range(4):
-                copy(early, early, quarter)
+        self.sync()  # the last job is done with this memory
+        for step in range(ahead):
+            for number in self.static_range(len(parts)):
+                copy(number, step)
         total = self.register_tensor(dtype=float32, shape=[slices, t.n, t.m], init=0)
-        for step in self.range(job.end, unroll=1):
+        for step in self.range(job.end - job.first, unroll=1):
             stage = step % t.stages
             self.copy_async_wait_group(ahead - 1)
             self.sync()  # this stage has landed for all, and all have left the one that is refilled
@@ -75,23 +77,41 @@ class Sliced(MainLoop):
             def piece(k: int, stage: Int = stage) -> RegisterTensor:
                 return self.load_shared(x_tiles[stage, :, :, k : k + PIECE])
 
-            codes = self.format.decode(x.dtype, *(tiles[stage] for tiles in weights))
-            for quarter in codes.multiply(piece, total):
-                copy(step + ahead, (step + ahead) % t.stages, quarter)
+            codes = self.format.decode(dtype, *(tiles[stage] for tiles in weights))
+            for number in codes.multiply(piece, total):
+                if number < len(parts):
+                    copy(number, step + ahead)
         self.allow_next_kernel()
-        self.put(Outlet(t, self.out, self.epilogue, (t.m, t.n)), self.sum(total, dim=0), job, 0, 0)
+        self.copy_async_wait_group(0)
+        self.sync()
+        for tiles in stages:
+            self.free_shared(tiles)
+        return total
+
+    def joined(self, sums: RegisterTensor) -> RegisterTensor:
+        """Adds the slices, in the memory that the stages have left."""
+        (slices, rows, tokens), tiles = sums.shape, sums.shape[1] // ROWS
+        sums = sums.reshape(slices * rows, tokens)
+        if slices == 1:
+            return sums
+        quads = as_quads(sums)
+        parts = self.shared_tensor(dtype=float32, shape=quads.shape, layout=row_major(float32, quads.shape))
+        self.store_shared(parts, quads)
+        self.sync()
+        first, *others = (self.load_shared(parts[:, at * tiles : (at + 1) * tiles]) for at in self.static_range(slices))
+        return from_quads(sum(others, first))
 
     @staticmethod
     def tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
         if target.has("cp.async") and not target.features & {"wgmma", "tcgen05"} and isinstance(problem.format, Packed):
-            for tokens, rows, across, slices in SHAPES:
-                t = Tiling(tokens, rows, slices * TILE_K, across * slices, swap=True)
-                taken = slices * tokens * (4 * rows * (slices > 1) + SPARE)
-                yield t._replace(stages=problem.format.stages(t, target, 4, taken))
+            for tokens, rows, across, slices, blocks in SHAPES:
+                t = Tiling(tokens, rows, slices * TILE_K, across * slices, swap=True, blocks_per_sm=blocks)
+                t = t if problem.format.stages(t, target, MOST_STAGES, 0) > 1 else t._replace(blocks_per_sm=1)
+                yield t._replace(stages=problem.format.stages(t, target, MOST_STAGES, 0))
 
     @staticmethod
     def schedules(t: Tiling) -> list[type[Tiles]]:
-        return [Tiles]
+        return [Tiles, StreamK] if t.m <= 64 <= t.n else [Tiles]
 
     @staticmethod
     def work(t: Tiling, format: Packed) -> Work:
