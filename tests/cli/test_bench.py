@@ -7,7 +7,7 @@ import torch
 from typer.testing import CliRunner
 
 import warploom as wl
-from warploom.cli import bench
+from warploom.cli import bench, draws
 from warploom.cli.contenders import SUITES
 from warploom.cli.main import app
 from warploom.cli.problems import W4A16, Fp8, Problem, WrongResult
@@ -17,7 +17,8 @@ from warploom.runtime import timing
 
 SMALL = {"dense": (5, 72, 128), "w4a16": (5, 72, 256), "fp8": (4, 136, 256), "batched": (3, 20, 24, 32)}
 SMALL["moe"] = 4, 3, 2, 5, 128, 128
-SMALL |= dict.fromkeys(KINDS, (5, 72, 256))
+SMALL["unaligned"], SMALL["draw-moe"] = (5, 72, 70), (16, 3, 2, 1, 64, 64)
+SMALL |= dict.fromkeys([*KINDS, *draws.SUITES], (5, 72, 256))
 
 
 def invoke(*arguments):
@@ -67,14 +68,19 @@ def test_one_wrong_element_is_caught(fault):
 
 
 def test_only_right_contenders_are_timed_and_each_set_is_other_memory(monkeypatch):
-    def count_outputs(contenders, sets):
+    def count_outputs(contenders, sets, rounds):
         return {name: len({call(index).data_ptr() for index in range(sets)}) for name, call in contenders.items()}
 
     def broken(problem):
         raise ImportError("no such symbol")
 
     monkeypatch.setattr(timing, "compare", count_outputs)
-    contenders = {"broken": broken, "idle": lambda p: partial(p.output), **SUITES["dense"].vendor}
+    contenders = {
+        "broken": broken,
+        "absent": lambda p: None,
+        "idle": lambda p: partial(p.output),
+        **SUITES["dense"].vendor,
+    }
     result = Result("dense", "small", [5, 72, 128])
     bench.measure(Problem(SMALL["dense"], "cpu"), contenders, result)
     assert result.microseconds == {BASELINE: timing.MAX_SETS} and list(result.errors) == [BASELINE]
@@ -82,8 +88,17 @@ def test_only_right_contenders_are_timed_and_each_set_is_other_memory(monkeypatc
 
 
 def test_selecting_shapes():
-    assert [len(bench.select([suite], ())) for suite in SUITES] == [23, 24, 22, 8, 36, *[12] * len(KINDS)]
+    assert [len(bench.select([suite], ())) for suite in SUITES] == [23, 24, 22, 8, 6, 36, *[12] * 7, 42, 42, 42, 12]
     assert {(result.suite, result.shape[-3]) for result in bench.select((), [4, 197])} == {("fp8", 4), ("batched", 197)}
+
+
+def test_a_draw_follows_its_seed_and_keeps_to_its_bands():
+    first, again, other = (bench.select(["draw"], (), seed) for seed in (1, 1, 2))
+    assert first == again and [r.shape for r in first] != [r.shape for r in other]
+    assert {result.suite for result in first} == set(draws.SUITES) and len(draws.MODELS) >= 12
+    for result in first + other:
+        low, high = map(int, result.group.removeprefix("M ").split("-"))
+        assert low <= result.shape[0] <= high
 
 
 @pytest.fixture

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import torch
 
+from warploom.cli import draws
 from warploom.cli.contenders import SUITES, Contender
 from warploom.cli.problems import Problem
 from warploom.cli.results import OURS, Report, Result
@@ -20,23 +21,24 @@ from warploom.cli.shapes import SHAPES
 from warploom.errors import ArgumentError
 from warploom.runtime import timing
 
-_PACKAGES = "warploom", "torch", "nvidia-cublas", "triton", "sgl-deep-gemm", "deep-gemm", "humming-kernels"
+_PACKAGES = "warploom", "torch", "nvidia-cublas", "triton", "sgl-deep-gemm", "deep-gemm", "humming-kernels", "sglang"
 _WORKER_BYTES = 5 << 30  # of GPU memory, for a process that holds the largest operands
 
 
-def run(suites: Sequence[str], rows: Collection[int], peers: bool, path: Path) -> Report:
+def run(suites: Sequence[str], rows: Collection[int], peers: bool, path: Path, seed: int = 0) -> Report:
     """Measures the shapes whose M is in `rows`, or all of them, saving to `path` after each."""
-    results = select(suites, rows)
+    results = select(suites, rows, seed)
     if not torch.cuda.is_available():
         raise ArgumentError("the benchmark needs a GPU, and torch sees none; `warploom gemm` runs on the simulator")
-    report = Report(setting())
+    report = Report(setting() | ({"seed": str(seed)} if any(r.suite.startswith("draw") for r in results) else {}))
+    by_layer = sorted(results, key=lambda r: (list(SUITES).index(r.suite), r.shape[:-3], r.shape[-2:]))
     report.save(path)
-    with _compiling_peers(results if peers else []):
-        _compile_ours(results)
-    for number, result in enumerate(results, 1):
+    with _compiling_peers(by_layer if peers else []):
+        _compile_ours(by_layer)
+    for number, result in enumerate(by_layer, 1):
         suite = SUITES[result.suite]
         measure(suite.problem(tuple(result.shape), "cuda"), suite.contenders(peers), result)
-        report.results.append(result)
+        report.results = [result for result in results if result.microseconds or result.failures]
         report.save(path)
         speedup = result.speedup(OURS)
         _say(f"[{number}/{len(results)}] {result.suite} {result.label}" + (f" {speedup:.2f}x" if speedup else ""))
@@ -45,14 +47,16 @@ def run(suites: Sequence[str], rows: Collection[int], peers: bool, path: Path) -
     return report
 
 
-def select(suites: Sequence[str], rows: Collection[int]) -> list[Result]:
+def select(suites: Sequence[str], rows: Collection[int], seed: int = 0) -> list[Result]:
     """An empty result for each shape that is asked for."""
-    if unknown := [suite for suite in suites if suite not in SHAPES]:
-        raise ArgumentError(f"unknown suite {unknown[0]!r}; the suites are {', '.join(SHAPES)}")
+    every = SHAPES | draws.draw(seed)
+    suites = [suite for name in suites for suite in (draws.SUITES if name == "draw" else [name])]
+    if unknown := [suite for suite in suites if suite not in every]:
+        raise ArgumentError(f"unknown suite {unknown[0]!r}; the suites are {', '.join(every)}, and draw")
     results = [
         Result(suite, group, list(shape))
         for suite in dict.fromkeys(suites or SHAPES)
-        for group, shapes in SHAPES[suite].items()
+        for group, shapes in every[suite].items()
         for shape in shapes
     ]
     known = sorted({result.shape[-3] for result in results})
@@ -66,12 +70,12 @@ def measure(problem: Problem, contenders: Mapping[str, Contender], result: Resul
     sound = {}
     for name, contender in contenders.items():
         try:
-            call = contender(problem)
-            error = problem.verify(call())
-            sound[name], result.errors[name] = problem.rotating(call), error
+            if call := contender(problem):
+                error = problem.verify(call())
+                sound[name], result.errors[name] = problem.rotating(call), error
         except Exception as failure:
             result.failures[name] = f"{type(failure).__name__}: {failure}"
-    result.microseconds = timing.compare(sound, problem.sets)
+    result.microseconds = timing.compare(sound, problem.sets, problem.rounds)
 
 
 def _compile_ours(results: Sequence[Result]) -> None:
@@ -110,7 +114,8 @@ def _call_once(result: Result, contenders: Mapping[str, Contender]) -> None:
     problem = SUITES[result.suite].problem(tuple(result.shape), "cuda")
     for contender in contenders.values():
         with contextlib.suppress(Exception):
-            contender(problem)()
+            if call := contender(problem):
+                call()
 
 
 def setting() -> dict[str, str]:

@@ -1,7 +1,7 @@
 """Who runs in each suite of the benchmark, and how each is called.
 
 A contender turns a problem into a `partial` that returns the product. Every tensor that it touches is among the
-partial's arguments, so a deep copy is the same call on other memory.
+partial's arguments, so a deep copy is the same call on other memory. A peer that sits a problem out gives None.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
@@ -18,11 +19,11 @@ from torch import Tensor
 
 import warploom as wl
 from warploom.cli.mixtures import Mixture, by_torch, by_warploom
-from warploom.cli.problems import GROUP, W4A16, Batched, Fp8, Problem, Stored
+from warploom.cli.problems import GROUP, W4A16, Batched, Fp8, Problem, Stored, W4A16Bf16
 from warploom.cli.results import BASELINE, OURS, baseline_of
 from warploom.cli.shapes import KINDS, Shape
 
-Contender = Callable[[Any], "partial[Tensor]"]
+Contender = Callable[[Any], "partial[Tensor] | None"]
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ def _batched(p: Batched) -> partial[Tensor]:
     return partial(wl.matmul, p.x, p.w.mT, out=p.output(), out_dtype=p.out_dtype)
 
 
-def _ours(contender: Contender) -> dict[str, Contender]:
+def _ours(contender: Callable[[Any], partial[Tensor]]) -> dict[str, Contender]:
     """With default settings, and without dependent launch."""
 
     def serial(p: Problem) -> partial[Tensor]:
@@ -133,6 +134,31 @@ def _humming_fp8(p: Fp8, pdl: bool) -> partial[Tensor]:
     return _humming_call(p, layer, pdl, inputs=p.x8, input_scale=p.x_scale.contiguous())
 
 
+def _humming_stored(p: Stored, pdl: bool) -> partial[Tensor]:
+    """With 8-bit activations, the product alone."""
+    if p.w_bits == 4:
+        group = p.k // p.tensors["weight_scale"].shape[1]
+        weights = {"dtype": "float4e2m1", "group_size": group, "scale_dtype": "float8e8m0"}
+        tensors = {"weight": p.tensors["weight_packed"], "weight_scale": p.tensors["weight_scale"]}
+        if "weight_global_scale" in p.tensors:
+            weights |= {"scale_dtype": "float8e4m3", "scale_2_type": "tensor"}
+            tensors["weight_scale_2"] = 1 / p.tensors["weight_global_scale"]
+        else:
+            tensors["weight_scale"] = tensors["weight_scale"].view(torch.float8_e8m0fnu)
+    elif "weight_packed" in p.tensors:
+        weights = {"dtype": "int8", "group_size": GROUP}
+        tensors = {"weight": p.tensors["weight_packed"], "weight_scale": p.tensors["weight_scale"]}
+    else:
+        floats = (codes := p.tensors["weight"]).is_floating_point()
+        weights = {"dtype": "float8e4m3" if floats else "int8"}
+        tensors = p.tensors | {"weight": codes if floats else codes.view(torch.uint8) ^ 0x80}
+    tensors["weight"] = tensors["weight"].view(torch.int32)
+    if not hasattr(p, "x8"):
+        return _humming_call(p, _humming_layer(p, tensors, weight_config=weights), pdl, inputs=p.x)
+    layer = _humming_layer(p, tensors, weight_config=weights, input_config=dict(weights))
+    return _humming_call(p, layer, pdl, inputs=p.x8, input_scale=p.x_scale)
+
+
 def _humming_layer(p: Problem, tensors: dict[str, Tensor], **options: Any) -> Any:
     from humming.layer import HummingLayer
 
@@ -157,7 +183,7 @@ def _humming_call(p: Problem, layer: Any, pdl: bool, **inputs: Tensor) -> partia
 
 
 def _triton(p: Batched) -> partial[Tensor]:
-    from warploom.cli.triton_peer import batched_matmul
+    from warploom.cli.peers.batched import batched_matmul
 
     return partial(batched_matmul, p.x, p.w, out=p.output())
 
@@ -166,6 +192,12 @@ def _with_and_without_pdl(name: str, peer: Callable[..., partial[Tensor]]) -> di
     return {name: partial(peer, pdl=False), f"{name}-pdl": partial(peer, pdl=True)}
 
 
+def _experts(peer: str) -> dict[str, Contender]:
+    return {peer: lambda p: getattr(import_module("warploom.cli.peers.experts"), f"by_{peer}")(p)}
+
+
+_EXPERTS = {"sglang": _experts("sglang"), "humming": _experts("humming"), "deep_gemm": _experts("deepgemm")}
+_HUMMING_STORED = {"humming": _with_and_without_pdl("humming", _humming_stored)}
 _DEEPGEMM = _with_and_without_pdl("deepgemm", _deepgemm)
 
 SUITES = {
@@ -180,9 +212,14 @@ SUITES = {
         {"deep_gemm": _DEEPGEMM, "humming": _with_and_without_pdl("humming", _humming_fp8)},
     ),
     "batched": Suite(Batched, _ours(_batched), {BASELINE: _cublas_batched}, {"triton": {"triton": _triton}}),
-    "moe": Suite(Mixture, {OURS: by_warploom}, {baseline_of("moe"): by_torch}),
+    "unaligned": Suite(Problem, {OURS: _dense}, {BASELINE: _cublas}),
+    "moe": Suite(Mixture, {OURS: by_warploom}, {baseline_of("moe"): by_torch}, _EXPERTS),
+    **{kind: Suite(partial(Stored, kind), {OURS: _stored}, {BASELINE: _cublas}, _HUMMING_STORED) for kind in KINDS},
+    "draw-dense": Suite(Problem, {OURS: _dense}, {BASELINE: _cublas}),
+    "draw-int4": Suite(W4A16Bf16, {OURS: _w4a16}, {BASELINE: _cublas}),
+    "draw-fp8": Suite(Fp8, {OURS: _fp8_from_bf16}, {BASELINE: _cublas}),
+    "draw-moe": Suite(partial(Mixture, skew=1), {OURS: by_warploom}, {baseline_of("moe"): by_torch}, _EXPERTS),
 }
-SUITES |= {kind: Suite(partial(Stored, kind), _ours(_stored), {BASELINE: _cublas}) for kind in KINDS}
 SUITES["fp8_rowwise"].ours[f"{OURS}-product-alone"] = _fp8_rows
 SUITES["fp8_rowwise"].vendor.update(
     {"scaled-mm": partial(_scaled_mm_rows, fast=False), "scaled-mm-fast": partial(_scaled_mm_rows, fast=True)}

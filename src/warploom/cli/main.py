@@ -57,8 +57,14 @@ def gemm_command(
 @app.command("bench")
 def bench_command(
     suites: Annotated[
-        list[str] | None, typer.Argument(metavar="SUITE", help=f"Any of {', '.join(SHAPES)}; by default all.")
+        list[str] | None,
+        typer.Argument(
+            metavar="SUITE",
+            help=f"Any of {', '.join(SHAPES)}; by default all of those. `draw` takes layers of published models at "
+            "random, as draw-dense, draw-int4 and draw-fp8. `draw-moe` does so for experts, with skewed routing.",
+        ),
     ] = None,
+    seed: Annotated[int, typer.Option(help="Of the draw.")] = 0,
     rows: Annotated[list[int] | None, typer.Option("-m", help="Only the shapes with this M. May be repeated.")] = None,
     peers: Annotated[bool, typer.Option(help="Time the installed peers, as well as cuBLAS.")] = True,
     json: Annotated[Path | None, typer.Option(help="Save the results here, not in warploom-bench-TIME.json.")] = None,
@@ -71,12 +77,12 @@ def bench_command(
         if plot.suffix != ".png" or not plot.parent.is_dir():
             raise ArgumentError(f"--plot takes a .png file in a folder that exists; got {plot}")
     if load:
-        if suites or rows or json or not peers:
+        if suites or seed or rows or json or not peers:
             raise ArgumentError("--load measures nothing, so it goes only with --plot")
         report = results.Report.load(load)
     else:
         json = json or Path(time.strftime("warploom-bench-%Y%m%d-%H%M%S.json"))
-        report = bench.run(suites or (), rows or (), peers, json)
+        report = bench.run(suites or (), rows or (), peers, json, seed)
 
     console = Console(markup=False, highlight=False, emoji=False, width=200)  # wide enough never to cut a figure
     console.print(", ".join(f"{name}: {value}" for name, value in report.setting.items()))

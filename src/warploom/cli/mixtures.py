@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import torch
@@ -18,23 +18,33 @@ ROUTINGS = 16
 KINDS = {16: None, 8: "fp8", 4: "int4"}
 
 
-class Mixture(Problem):
-    """Its shape is (bits of a weight, experts, experts a token, tokens, width of an expert, hidden size)."""
+@lru_cache(1)  # one layer serves several counts of tokens
+def _weights(bits: int, experts: int, width: int, hidden: int, device: str) -> list[Any]:
+    random = partial(torch.randn, dtype=Problem.dtype, device=device, generator=torch.Generator(device).manual_seed(1))
+    dense = (random(experts, n, k).mul_(k**-0.5) for n, k in [(2 * width, hidden), (hidden, width)])
+    return [wl.quantize(weight, kind) if (kind := KINDS[bits]) else weight for weight in dense]
 
-    def __init__(self, shape: Shape, device: str) -> None:
-        self.w_bits, experts, chosen, tokens, width, hidden = shape
+
+class Mixture(Problem):
+    """Its shape is (bits of a weight, experts, experts a token, tokens, width of an expert, hidden size).
+
+    With `skew`, all tokens favour the same experts: it is the spread of that liking, over that of a token's own.
+    """
+
+    rounds = 3  # a graph of all routings can take a tenth of a second
+
+    def __init__(self, shape: Shape, device: str, skew: float = 0) -> None:
+        self.w_bits, self.experts, self.chosen, tokens, self.width, self.hidden = shape
         self.tolerance = 6e-2 if self.w_bits == 8 else 1e-2  # the reference quantises no activations
         random = partial(torch.randn, device=device, generator=torch.Generator(device).manual_seed(0))
-        self.x, self.out_shape = random(tokens, hidden, dtype=self.dtype), (tokens, hidden)
-        self.weights: list[Any] = [
-            random(experts, n, k, dtype=self.dtype).mul_(k**-0.5) for n, k in [(2 * width, hidden), (hidden, width)]
-        ]
-        if kind := KINDS[self.w_bits]:
-            self.weights = [wl.quantize(weight, kind) for weight in self.weights]
-        best = (random(tokens, experts).topk(chosen) for _ in range(ROUTINGS))
+        self.x, self.out_shape = random(tokens, self.hidden, dtype=self.dtype), (tokens, self.hidden)
+        self.weights = _weights(self.w_bits, self.experts, self.width, self.hidden, device)
+        best = ((random(tokens, self.experts) + skew * random(self.experts)).topk(self.chosen) for _ in range(ROUTINGS))
         self.routings: list[dict[str, Any]] = [
             {"expert_ids": ids.int(), "expert_weights": scores.softmax(-1)} for scores, ids in best
         ]
+        self.ids, self.slots = self.routings[0]["expert_ids"], tokens * self.chosen
+        self.crowded = self.slots >= 64 * self.experts  # so that arithmetic is the limit, and not reading weights
 
     @property
     def sets(self) -> int:

@@ -44,6 +44,7 @@ class Problem:
     dtype = out_dtype = torch.bfloat16
     tolerance = 4e-3  # of the relative error; rounding to bf16 alone gives 1.7e-3
     x_bits = w_bits = 16
+    rounds = 9  # of timing
 
     def __init__(self, shape: Shape, device: str) -> None:
         *batch, self.m, self.n, self.k = shape
@@ -105,8 +106,8 @@ class W4A16(Problem):
         self._levels = codes - zeros
         self.w = (self._levels * self._scales).flatten(1)
         self.gptq = {
-            "qweight": _pack_nibbles(codes.flatten(1)).T.contiguous(),
-            "qzeros": _pack_nibbles(zeros.flatten(1).T),
+            "qweight": pack_nibbles(codes.flatten(1)).T.contiguous(),
+            "qzeros": pack_nibbles(zeros.flatten(1).T),
             "scales": self._scales.flatten(1).T.contiguous(),
         }
         self.gptq_config = {
@@ -120,6 +121,11 @@ class W4A16(Problem):
 
     def exact_operands(self) -> tuple[Tensor, Tensor]:
         return self.x.float(), (self._levels * self._scales.float()).flatten(1)
+
+
+class W4A16Bf16(W4A16):
+    dtype = out_dtype = torch.bfloat16
+    tolerance = Problem.tolerance
 
 
 class Fp8(Problem):
@@ -189,7 +195,7 @@ class Stored(Problem):
             stored = self._draw(0x68, 0x7F, block).view(torch.float8_e4m3fn)
             overall = torch.tensor([512.0], device=stored.device)
             self.tensors, scales = {"weight_scale": stored, "weight_global_scale": overall}, stored.float() / overall
-        self.tensors["weight_packed"] = _pack_nibbles(codes).view(torch.uint8)
+        self.tensors["weight_packed"] = pack_nibbles(codes).view(torch.uint8)
         return torch.cat([sizes, -sizes])[codes.int()], scales
 
     def exact_operands(self) -> tuple[Tensor, Tensor]:
@@ -207,7 +213,7 @@ def _root_mean_square(values: Tensor) -> float:
     return values.square().mean().sqrt().item()
 
 
-def _pack_nibbles(codes: Tensor) -> Tensor:
+def pack_nibbles(codes: Tensor) -> Tensor:
     """Eight along the last axis to an int32, the first lowest."""
     codes = codes.to(torch.uint8)
     return (codes[:, ::2] | codes[:, 1::2] << 4).contiguous().view(torch.int32)

@@ -19,7 +19,7 @@ BEST_PEER = "best-peer"
 
 
 def baseline_of(suite: str) -> str:
-    return "torch" if suite == "moe" else BASELINE
+    return "torch" if suite.endswith("moe") else BASELINE
 
 
 @dataclass

@@ -51,6 +51,12 @@ SHAPES: dict[str, dict[str, list[Shape]]] = {
             (8, 1024, 1024, 1024),
         ],
     },
+    # The MLP of Qwen2.5-VL's vision tower, whose rows of 3420 start on 8 bytes; and with rows that start on 4.
+    "unaligned": {
+        "K = 3420": _rows((8, 2048), ((1280, 3420),)),
+        "K = 3422": _rows((8, 2048), ((1280, 3422),)),
+        "N = 3420": _rows((8, 2048), ((3420, 1280),)),
+    },
     "moe": {
         f"{name}, M = {m}": [(bits, experts, k, m, *sizes) for experts, k, *sizes in _MIXTURES]
         for name, bits in (("bf16", 16), ("fp8", 8), ("int4", 4))
