@@ -4,13 +4,14 @@ import copy
 import io
 
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from checkpoints import read_layer
 from tiny_models import TOKENS, logits, tiny_llama
 
 import warploom as wl
-from warploom.nn import fusing
+from warploom.nn import fusing, joining
 from warploom.nn.fusing import fused
 
 every_kind = pytest.mark.parametrize("kind", ["dense", "int4", "fp8"])
@@ -25,6 +26,8 @@ def products(monkeypatch):
     """The N of each product that runs."""
     sizes, linear = [], wl.ops.linear
     monkeypatch.setattr(wl.ops, "linear", lambda x, w, bias: sizes.append(w.shape[0]) or linear(x, w, bias))
+    gated = wl.ops.gated_linear
+    monkeypatch.setattr(wl.ops, "gated_linear", lambda *given, **how: sizes.append("gated") or gated(*given, **how))
     return sizes
 
 
@@ -33,15 +36,46 @@ def assert_close(found, expected):
 
 
 @every_kind
-def test_joined_layers_run_as_one_product_and_save_as_before(kind, products, tmp_path):
-    model = converted(tiny_llama(attention_bias=True, num_key_value_heads=2), kind)
+def test_joined_layers_run_as_one_product_and_save_as_before(kind, products, tmp_path, monkeypatch):
+    with monkeypatch.context() as apart:
+        apart.setattr(joining, "_SIBLINGS", ())
+        model = converted(tiny_llama(attention_bias=True, num_key_value_heads=2), kind)
     expected, state = logits(model), copy.deepcopy(model.state_dict())
     products.clear()
-    assert_close(logits(wl.nn.join_layers(model)), expected)
-    assert products[:4] == [512, 256, 1024, 256]
+    assert_close(joined := logits(wl.nn.join_layers(model)), expected)
+    assert products[:4] == [512, 256, "gated", 256]
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
     model.save_pretrained(tmp_path)
-    assert torch.equal(logits(wl.from_pretrained(tmp_path)), expected)
+    assert torch.equal(logits(wl.from_pretrained(tmp_path)), expected if kind == "dense" else joined)
+
+
+def test_a_quantised_model_comes_joined_and_stays_so_when_cast(products, tmp_path):
+    model = converted(tiny_llama(attention_bias=True, mlp_bias=True), "fp8")
+    safetensors.torch.save_model(model, tmp_path / "model.safetensors")
+    layer = model.bfloat16().model.layers[0]
+    x = torch.randn(1, 3, 256).bfloat16()
+    assert all(getattr(layer.self_attn, name)(x).is_contiguous() for name in ("q_proj", "k_proj", "v_proj"))
+    fused_gate = layer.mlp(x)
+    assert products == [sum(layer.self_attn.q_proj.joined.sizes), "gated", 256]
+    layer.mlp.up_proj.register_forward_hook(lambda module, given, result: 0 * result)
+    assert fused_gate.std() > 0 and torch.equal(layer.mlp(x), layer.mlp.down_proj.bias.expand_as(x))
+
+
+@pytest.mark.parametrize(
+    ("body", "fuses"),
+    [
+        (lambda m, x: m.w2(m.w3(x) * m.act(m.w1(x))), True),
+        (lambda m, x: m.w2(m.w1(x) * m.act(m.w3(x))), False),
+        (lambda m, x: m.w2(m.act(m.w1(x)) * m.w3(x)) * 2, False),
+        (lambda m, x: m.w2(m.act(m.w1(x)) * m.w3(x)) + x, False),
+        (lambda m, x: m.w2(m.act(m.w1(x).clamp(max=7)) * m.w3(x)), False),
+        (lambda m, x: m.w2(m.act(m.act(m.w1(x)) * m.w3(x))), False),
+    ],
+)
+def test_only_a_plain_gate_goes_into_the_epilogue(body, fuses):
+    layers = {name: wl.nn.Linear(torch.ones(64, 64).half()) for name in ("w1", "w2", "w3")}
+    mlp = type("Mlp", (torch.nn.ModuleDict,), {"forward": body})(layers | {"act": torch.nn.SiLU()})
+    assert ("forward" in vars(wl.nn.join_layers(mlp))) == fuses
 
 
 @every_kind
@@ -55,7 +89,7 @@ def test_joined_layers_follow_every_change(kind):
         twin.load_state_dict(other.state_dict(), assign=assign)
         assert_close(logits(twin), logits(other))
     assert_close(logits(copy.deepcopy(model)), logits(model))
-    assert model.to("meta").model.layers[0].mlp.up_proj.joined is None  # or it would keep the old memory
+    assert model.to("meta").model.layers[0].mlp.up_proj.joined.whole is None  # or it would keep the old memory
 
 
 def test_a_part_is_taken_only_for_the_same_input():

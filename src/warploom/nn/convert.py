@@ -14,6 +14,8 @@ from warploom import ops
 from warploom.errors import ArgumentError, ArgumentTypeError
 from warploom.nn.experts import Experts
 from warploom.nn.filing import Apart, Blocks
+from warploom.nn.gating import GatedForward
+from warploom.nn.joining import join_quantized
 from warploom.nn.linear import Linear
 from warploom.nn.mixtures import Mixture, experts_per_token, holds_experts, recognised, routers
 from warploom.nn.parallel import RowParallelLinear
@@ -108,7 +110,7 @@ def quantize_model(
         mark_quantized(model, layers)
         if unties_head:
             config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
-    return model
+    return join_quantized(model)
 
 
 def warm_up(model: nn.Module | Callable[[], object], dtype: torch.dtype | None = None) -> None:
@@ -119,7 +121,7 @@ def warm_up(model: nn.Module | Callable[[], object], dtype: torch.dtype | None =
     """
     if not isinstance(model, nn.Module):
         return ops.warm_up_calls(model)
-    layers = [each.joined.whole if each.joined else each for each in model.modules() if isinstance(each, Linear)]
+    layers = [(each.joined and each.joined.whole) or each for each in model.modules() if isinstance(each, Linear)]
     blocks = [each for each in model.modules() if isinstance(each, Experts)]
     if not layers and not blocks:
         raise ArgumentError(f"{type(model).__name__} has no warploom layers; convert or quantise it first")
@@ -127,6 +129,12 @@ def warm_up(model: nn.Module | Callable[[], object], dtype: torch.dtype | None =
     if len(dtypes) != 1:
         raise ArgumentError("the model's parameters do not show whether its activations are fp16 or bf16; pass `dtype`")
     (dtype,) = dtypes
+    for forward in (vars(each).get("forward") for each in model.modules()):
+        if isinstance(forward, GatedForward) and (product := forward.product()):
+            gate = forward.mlp.get_submodule(forward.skipped[0])
+            x = torch.empty(2, gate.in_features, dtype=dtype, device=gate.weight.device)
+            ops.warm_up_calls(lambda: (product(x[:1]), product(x)))  # noqa: B023 (it is called at once)
+            layers = [layer for layer in layers if layer is not gate.joined.whole]
     if whole := [(layer.weight, layer.bias) for layer in layers if not isinstance(layer, RowParallelLinear)]:
         ops.warm_up(whole, dtype)
     if partial := [(layer.weight, None) for layer in layers if isinstance(layer, RowParallelLinear)]:

@@ -29,6 +29,7 @@ class Linear(nn.Linear):
     reads_as: torch.dtype | None = None  # a quantised weight's `dtype`, which follows casts as a parameter's would
     joined: Any = None  # the product that it shares with its siblings after `join_layers`, and which `part` is its own
     part = 0
+    _weight: Any = None  # as last made from the buffers, which takes as long as a launch
 
     def __init__(self, weight: Weight, bias: Tensor | None = None, *, scheme: Scheme | None = None) -> None:
         nn.Module.__init__(self)
@@ -54,17 +55,26 @@ class Linear(nn.Linear):
     def weight(self) -> Weight:  # type: ignore[override]
         if self.scheme is None:
             return self._parameters["weight"]  # type: ignore[return-value]
-        kind = KINDS[self.scheme.kind]
-        fields: dict[str, Any] = {
-            name: self._buffers[name] for name in kind.row_axes
-        }  # three times as quick as attributes
+        if torch.compiler.is_compiling():
+            return self._from_buffers(self.scheme)
+        if self._weight is None or not self._buffers_hold(self._weight):
+            vars(self)["_weight"] = self._from_buffers(self.scheme)
+        return self._weight
+
+    def _buffers_hold(self, weight: QuantizedWeight) -> bool:
+        parts, buffers = vars(weight), self._buffers
+        return weight.reads_as is self.reads_as and all(parts[name] is buffers[name] for name in weight.row_axes)
+
+    def _from_buffers(self, scheme: Scheme) -> QuantizedWeight:
+        kind = KINDS[scheme.kind]
+        fields: dict[str, Any] = {name: self._buffers[name] for name in kind.row_axes}
         fields |= {name: getattr(self, name) for name in kind.settings}
         if kind is not Fp8Weight:
             fields["shape"] = self.out_features, self.in_features
         return kind(**fields, reads_as=self.reads_as)
 
     def forward(self, x: Tensor) -> Tensor:
-        if (joined := self.joined) is not None and (torch.compiler.is_compiling() or joined.holds(self.part)):
+        if (joined := self.joined) is not None and joined.holds(self.part):
             return joined.output(self.part, x)
         return ops.linear(x, self.weight, self._parameters["bias"])
 
@@ -75,7 +85,7 @@ class Linear(nn.Linear):
 
     def _hold(self, weight: QuantizedWeight) -> None:
         """Its tensors become buffers, which torch.compile knows to stay at one address."""
-        vars(self).update({name: getattr(weight, name) for name in weight.settings})
+        vars(self).update({name: getattr(weight, name) for name in weight.settings}, _weight=None)
         for name in weight.row_axes:
             new, old = getattr(weight, name), self._buffers.get(name)
             if old is not None and new is not None and not old.is_meta and _alike(old, new):
@@ -87,14 +97,21 @@ class Linear(nn.Linear):
         if self.scheme is not None:
             self.reads_as = fn(torch.empty(0, dtype=self.weight.dtype, device=self.weight.device)).dtype
         super()._apply(keeping_dtypes(fn, self._buffers.values()), recurse)
+        self._weight = None
         if self.joined is not None:
-            self.joined.holds(self.part)
+            self.joined.follow(self.part)
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        state: dict[str, Tensor] = {}
         if self.scheme is not None and not isinstance(weight := self.weight, Tensor):
-            destination.update({prefix + key: tensor for key, tensor in write(weight, self.scheme).items()})
-        super()._save_to_state_dict(destination, prefix, keep_vars)
+            state |= write(weight, self.scheme)
+        super()._save_to_state_dict(state, "", keep_vars)
+        for name, tensor in state.items():  # safetensors' `save_model` refuses a part of a joined tensor
+            partial = (
+                self.joined and self.scheme and not keep_vars and tensor.untyped_storage().nbytes() > tensor.nbytes
+            )
+            destination[prefix + name] = tensor.clone() if partial else tensor
 
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], strict: bool, missing: list[str], *rest: Any

@@ -12,6 +12,7 @@ from safetensors import SafetensorError
 
 from warploom.errors import CheckpointError
 from warploom.nn.convert import convert_model
+from warploom.nn.joining import join_quantized
 from warploom.nn.leftovers import refuse_leftovers
 from warploom.nn.stored import survey
 
@@ -81,7 +82,7 @@ def _load(source: str, ignore: list[str], options: dict[str, Any]) -> Any:
     if quantization is None:
         return convert_model(model)
     vars(model.config).pop("transformers_weights", None)
-    return staging.finish(model, quantization, options.get("offload_folder"))
+    return join_quantized(staging.finish(model, quantization, options.get("offload_folder")))
 
 
 def _model_class(config: Any, trust_remote_code: bool | None) -> Any:

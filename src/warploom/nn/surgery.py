@@ -19,8 +19,8 @@ _FALCON = "transformers.models.falcon.modeling_falcon.FalconLinear"
 _TRANSPOSED = "transformers.pytorch_utils.Conv1D"
 
 # Calls of the module itself: from accelerate, `Module.compile` and `join_layers`.
-_BOUND = ("_hf_hook", "_old_forward", "forward", "_compiled_call_impl", "joined", "part")
 _WEIGHTS = re.compile(r"weight|bias|(gate_up|down)(_proj)?(_bias)?")  # of a layer, and of experts
+_BOUND = ("_hf_hook", "_old_forward", "forward", "_compiled_call_impl", "joined", "part", "_weight")
 
 
 def is_plain_linear(module: nn.Module) -> bool:

@@ -17,7 +17,9 @@ def _follow() -> None:
 
 
 @triton.jit
-def _lay_out(expert: tl.tensor, counts: tl.tensor, lists: tl.tuple, slots: tl.tensor, HEIGHT: tl.constexpr) -> tl.tensor:
+def _lay_out(
+    expert: tl.tensor, counts: tl.tensor, lists: tl.tuple, slots: tl.tensor, HEIGHT: tl.constexpr
+) -> tl.tensor:
     """Lists one expert's tiles and pads the last. Returns its first row."""
     sources, experts, total, ends, _ = lists
     each, padded, run = tl.arange(0, counts.numel), (counts + HEIGHT - 1) // HEIGHT * HEIGHT, tl.arange(0, 256)
