@@ -15,6 +15,7 @@ from collections import defaultdict
 
 import torch
 import transformers
+from transformers.activations import ACT2FN
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import warploom as wl
@@ -111,6 +112,11 @@ def reference_model(model_type, folder):
 def logits(model):
     torch.manual_seed(0)
     return model(input_ids=TOKENS, use_cache=False).logits.float()
+
+
+def dequantized_gate(x, gate_up, bias=None, *, activation):
+    gate, up = dequantized_product(x, gate_up, bias).chunk(2, -1)
+    return ACT2FN[{"gelu_tanh": "gelu_pytorch_tanh"}.get(activation, activation)](gate) * up
 
 
 def dequantized_product(x, weight, bias=None):
@@ -233,6 +239,7 @@ def prepare():
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
     wl.ops.linear, wl.ops.moe = dequantized_product, dequantized_moe
+    wl.ops.gated_linear = dequantized_gate
 
 
 def main():

@@ -28,6 +28,12 @@ def reference_linear(x, weight, bias=None, *, out_dtype=None):
     return torch.nn.functional.linear(x.float(), dense, None if bias is None else bias.float()).to(out_dtype or x.dtype)
 
 
+def reference_gated_linear(x, gate_up, bias=None, *, activation):
+    assert activation == "silu"
+    gate, up = reference_linear(x, gate_up, bias).chunk(2, -1)
+    return torch.nn.functional.silu(gate) * up
+
+
 def tiny_llama(dtype=torch.float16, **changes):
     from transformers import LlamaConfig, LlamaForCausalLM
 

@@ -2,7 +2,7 @@ import re
 
 import pytest
 import torch
-from tiny_models import reference_linear, tiny_llama
+from tiny_models import reference_gated_linear, reference_linear, tiny_llama
 from typer.testing import CliRunner
 
 import warploom as wl
@@ -30,6 +30,7 @@ def invoke(*arguments):
 @pytest.mark.parametrize(("options", "tokens"), [([], [7, 3, 14, 8]), (["--raw"], [3, 14])])
 def test_the_answer_is_streamed_and_timed(options, tokens, folder, monkeypatch):
     monkeypatch.setattr(wl.ops, "linear", reference_linear)
+    monkeypatch.setattr(wl.ops, "gated_linear", reference_gated_linear)
     outcome = invoke(folder, "w3 w14", "--quantize", "int4", "-n", 5, "--simulate", *options)
     model = wl.quantize_model(wl.from_pretrained(folder), "int4")
     expected = model.generate(torch.tensor([tokens]), max_new_tokens=5)[0, -5:]

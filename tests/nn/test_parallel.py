@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from architectures import dequantized_moe
 from checkpoints import read_layer
-from tiny_models import FAMILIES, logits, reference_linear, tiny_llama, tiny_mixture
+from tiny_models import FAMILIES, logits, reference_gated_linear, reference_linear, tiny_llama, tiny_mixture
 from torch.distributed.device_mesh import init_device_mesh
 
 from warploom import ops
@@ -84,6 +84,7 @@ def test_two_processes(tmp_path):
 
 if __name__ == "__main__":
     ops.linear, ops.moe = reference_linear, dequantized_moe
+    ops.gated_linear = reference_gated_linear
     dist.init_process_group("gloo", sys.argv[1], timedelta(seconds=120), world_size=2, rank=int(sys.argv[2]))
     mesh = init_device_mesh("cpu", (2,))
     for check in whole_models_agree, experts_agree, reordered_groups_are_sharded, impossible_cuts_are_refused_by_both:

@@ -5,7 +5,7 @@ import torch
 from architectures import differ, generated, with_values_of
 from checkpoints import FOLDER
 from safetensors.torch import load_file
-from tiny_models import FAMILIES, TOKENS, logits, reference_linear, tiny_llama, tiny_mixture
+from tiny_models import FAMILIES, TOKENS, logits, reference_gated_linear, reference_linear, tiny_llama, tiny_mixture
 
 import warploom as wl
 from warploom.ops import api
@@ -26,6 +26,7 @@ def test_a_saved_model_gives_the_logits_of_its_dequantised_weights(kind, device,
     model = wl.from_pretrained(tmp_path)
     with monkeypatch.context() as patch:
         patch.setattr(wl.ops, "linear", reference_linear)
+        patch.setattr(wl.ops, "gated_linear", reference_gated_linear)
         expected = logits(model).float()
     with wl.simulate(), torch.no_grad():
         found = model.to(device)(TOKENS.to(device)).logits.cpu()
@@ -47,7 +48,8 @@ def test_a_layer_compiles_as_one_graph(kind, device):
 
 @every_kind
 def test_warm_up_finds_the_kernels_of_every_row_count(kind, monkeypatch):
-    model = converted(torch.nn.Sequential(torch.nn.Linear(512, 256, dtype=torch.float16)), kind)
+    mlp = tiny_llama(hidden_size=512, intermediate_size=128).model.layers[0].mlp
+    model = converted(torch.nn.Sequential(mlp if kind == "fp8" else torch.nn.Linear(512, 256).half()), kind)
     warmed, needed = {}, {}
     monkeypatch.setattr(api, "precompile", lambda: setting(PRECOMPILING, warmed))  # lists kernels, and builds none
     with wl.simulate(), torch.no_grad():
@@ -84,7 +86,8 @@ def test_joined_layers_give_the_same_result_eagerly_and_compiled(kind, device):
     with wl.simulate("sm_80"), torch.no_grad():
         expected, up = mlp(x), mlp.up_proj(x)
         compiled = torch.compile(wl.nn.join_layers(mlp), fullgraph=True, backend="aot_eager")
-        torch.testing.assert_close([mlp(x), compiled(x), compiled(x)], [expected] * 3)
+        assert torch.equal(compiled(x), mlp(x)) and torch.equal(compiled(x), mlp(x))
+        assert (mlp(x) - expected).norm() < 1e-3 * expected.norm()  # the fused gate is rounded once
         torch.testing.assert_close(wl.linear(x, mlp.up_proj.weight), up)
 
 

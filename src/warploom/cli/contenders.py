@@ -22,6 +22,10 @@ from warploom.cli.mixtures import Mixture, by_torch, by_warploom
 from warploom.cli.problems import GROUP, W4A16, Batched, Fp8, Problem, Stored, W4A16Bf16
 from warploom.cli.results import BASELINE, OURS, baseline_of
 from warploom.cli.shapes import KINDS, Shape
+from warploom.gemm.formats.rowwise import Int8Pairs
+from warploom.ops.products import FP8_LINEAR
+from warploom.ops.routes import Product, Recipe
+from warploom.runtime.program import View
 
 Contender = Callable[[Any], "partial[Tensor] | None"]
 
@@ -64,6 +68,29 @@ def _stored(p: Stored) -> partial[Tensor]:
 
 def _fp8_rows(p: Stored) -> partial[Tensor]:
     return partial(wl.fp8_linear, p.x8, p.x_scale, p.tensors["weight"], p.tensors["weight_scale"], out=p.output())
+
+
+def _int8_rows(p: Stored) -> partial[Tensor]:
+    """No public call takes int8 activations. This is the product of `wl.linear`, without its quantiser."""
+
+    def run(x: Tensor, x_scale: Tensor, w: Tensor, w_scale: Tensor, out: Tensor) -> Tensor:
+        return _INT8_PRODUCT.launch((x, x_scale, w, w_scale, out), (out.dtype,))
+
+    return partial(run, p.x8, p.x_scale, p.tensors["weight"], p.tensors["weight_scale"], out=p.output())
+
+
+class _Int8Product(Product):
+    names, row_operands = ["x", "x_scale", "w", "w_scale"], 2
+
+    def check(self, *_: Tensor) -> None:
+        """The benchmark made them."""
+
+    def recipe(self, *views: View) -> Recipe:
+        steps, problem = FP8_LINEAR.recipe(*views)
+        return steps, problem._replace(format=Int8Pairs())
+
+
+_INT8_PRODUCT = _Int8Product()
 
 
 def _batched(p: Batched) -> partial[Tensor]:
@@ -220,6 +247,7 @@ SUITES = {
     "draw-fp8": Suite(Fp8, {OURS: _fp8_from_bf16}, {BASELINE: _cublas}),
     "draw-moe": Suite(partial(Mixture, skew=1), {OURS: by_warploom}, {baseline_of("moe"): by_torch}, _EXPERTS),
 }
+SUITES["int8_rowwise"].ours[f"{OURS}-product-alone"] = _int8_rows
 SUITES["fp8_rowwise"].ours[f"{OURS}-product-alone"] = _fp8_rows
 SUITES["fp8_rowwise"].vendor.update(
     {"scaled-mm": partial(_scaled_mm_rows, fast=False), "scaled-mm-fast": partial(_scaled_mm_rows, fast=True)}
