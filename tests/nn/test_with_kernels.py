@@ -48,7 +48,7 @@ def test_a_layer_compiles_as_one_graph(kind, device):
 
 @every_kind
 def test_warm_up_finds_the_kernels_of_every_row_count(kind, monkeypatch):
-    mlp = tiny_llama(hidden_size=512, intermediate_size=128).model.layers[0].mlp
+    mlp = tiny_llama(hidden_size=512, intermediate_size=128, mlp_bias=True).model.layers[0].mlp
     model = converted(torch.nn.Sequential(mlp if kind == "fp8" else torch.nn.Linear(512, 256).half()), kind)
     warmed, needed = {}, {}
     monkeypatch.setattr(api, "precompile", lambda: setting(PRECOMPILING, warmed))  # lists kernels, and builds none
