@@ -206,3 +206,19 @@ def test_a_reduction_across_warps_whose_threads_each_hold_several_rows(machine):
 
     x = (noise(16, 32) * 8).round()
     assert torch.equal(machine.result(kernel, x, shape=32, dtype=x.dtype), x.sum(0))
+
+
+@on_both
+@pytest.mark.parametrize("dim", [0, 1, 2])
+def test_unbind_gives_tiles_that_combine_wherever_the_axis_lay(machine, dim):
+    """Across warps, across lanes, and in registers."""
+
+    def kernel(self, x_ptr: ~float32, out: ~float32):
+        self.begin(2)
+        x, lanes = self.read(x_ptr, 2, 4, 4, 64), self.target.warp_size // 4
+        self.annotate_layout(x, spatial(2, 4, 1, lanes).local(1, 1, 4, 64 // lanes))
+        self.write(out, sum(part * 2**at for at, part in enumerate(x.unbind(dim))))
+
+    x = (noise(2, 4, 4, 64) * 9).round()
+    expected = sum(part * 2**at for at, part in enumerate(x.unbind(dim)))
+    assert torch.equal(machine.result(kernel, x, shape=expected.shape, dtype=x.dtype), expected)

@@ -10,13 +10,13 @@ import numpy as np
 from warploom.compiler import transfers
 from warploom.compiler.context import Held, Lowering
 from warploom.compiler.transfers import convert, element_at
-from warploom.dtypes import DataType, float64, int32, int64, uint32, uint64
+from warploom.dtypes import DataType, float64, int32, int64, uint32, uint64, unsigned
 from warploom.errors import CompileError
 from warploom.ir import tiles
 from warploom.ir.core import Let, Map
 from warploom.ir.expr import Element, Expr, Registers, apply, as_expr, bitcast, cast, index, substitute
 from warploom.ir.memory import Window
-from warploom.ir.operators import OR, SELECT, SHL, SHR, Operator
+from warploom.ir.operators import AND, NEG, OR, SHL, SHR, XOR, Operator
 from warploom.isa.debug import Print
 from warploom.isa.memory import ShuffleXor
 from warploom.layout.register import NO_AXIS, Digit, RegisterLayout, local
@@ -134,16 +134,23 @@ def shuffled(b: Lowering, source: Registers, count: int, flip: int) -> Registers
     return other
 
 
+def _blended(bit: Expr, one: Expr, zero: Expr) -> Expr:
+    """By masks: clang would turn a choice between elements into one of addresses, and keep the array in memory."""
+    words = unsigned(one.dtype.bits)
+    first, second, mask = bitcast(one, words), bitcast(zero, words), apply(NEG, cast(bit, words))
+    return bitcast(apply(XOR, second, apply(AND, apply(XOR, first, second), mask)), one.dtype)
+
+
 def localize(b: Lowering, op: tiles.Localize) -> None:
     held, target = b.held(op.source), b.held(op.target)
     while (step := held.layout.trade(op.axis)) and within_shuffles(b, op.source.dtype, step[0], 2) == 2:
         (bit, before, after), half = step, held.layout.num_registers // 2
-        own, i, upper = convert(b, held, before).registers, index(half), (b.group.thread // bit % 2).equals(1)
+        own, i, upper = convert(b, held, before).registers, index(half), b.group.thread // bit % 2
         sent, held = b.declare("sent", own.dtype, local(half)).registers, b.declare("traded", own.dtype, after)
-        b.fill(sent, apply(SELECT, upper, own[i], own[i + half]))
+        b.fill(sent, _blended(upper, own[i], own[i + half]))
         received = shuffled(b, sent, half, bit)
-        b.emit(Map(held.registers[i], apply(SELECT, upper, received[i], own[i]), half))
-        b.emit(Map(held.registers[i + half], apply(SELECT, upper, own[i + half], received[i]), half))
+        b.emit(Map(held.registers[i], _blended(upper, received[i], own[i]), half))
+        b.emit(Map(held.registers[i + half], _blended(upper, own[i + half], received[i]), half))
     convert(b, held, target.layout, target)
 
 

@@ -67,6 +67,11 @@ def in_runs(view: GlobalTensor, axis: int, run: int = RUN) -> GlobalTensor:
     return view.as_strided(shape, strides)
 
 
+def is_up(count: int) -> RegisterTensor:
+    """Which of that many gated sums are not the gate's."""
+    return _maths.arange(count) // RUN % 2 == 1
+
+
 class Epilogue(Class):
     """Adds a bias along the output's columns, applies an activation, adds a residual, applies `then`, and rounds once.
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from warploom.dtypes import DataType, float32
@@ -12,6 +12,7 @@ from warploom.lang.builtins import Class
 from warploom.lang.products import Accumulator
 from warploom.lang.values import Int, RegisterTensor
 from warploom.lang.views import GlobalTensor, SharedTensor
+from warploom.layout import row_major
 from warploom.pipeline import Job, Load
 from warploom.pipeline.epilogue import RUN, in_runs
 from warploom.runtime.program import View
@@ -39,6 +40,17 @@ class Part(NamedTuple):
         """The axis of the view that runs along M, if any."""
         moved = list(self.offsets(Job([], 1, 0, 0, 0), 0))
         return moved.index(1) if 1 in moved else None
+
+    def landing(self, tiles: SharedTensor) -> SharedTensor:
+        """A table's stages, which are row-major, as its view's boxes."""
+        shape = [tiles.shape[0], *self.box]
+        layout = row_major(tiles.dtype, shape)
+        return Class().shared_tensor(dtype=tiles.dtype, shape=shape, layout=layout, alias=tiles) if self.box else tiles
+
+    def stages(self, count: int) -> SharedTensor:
+        """Shared memory for it, where threads copy it."""
+        dtype, shape = self.view.dtype, [count, *self.shape]
+        return Class().shared_tensor(dtype=dtype, shape=shape, layout=row_major(dtype, shape) if self.box else None)
 
     def halved(self) -> Part:
         """With half of its rows."""
@@ -94,7 +106,10 @@ class Format(Class):
         def load(part: Part) -> Load:
             return Load(part.view, part.shape, lambda step: part.offsets(job, job.first + step))
 
-        of_b, of_a = (load(part) for part in self.parts(t, a, b)[:2])
+        of_b, of_a = (load(part) for part in Format.parts(replace(self, gated=False), t, a, b))
+        if self.gated:
+            run, row = self.arange(t.n) // RUN, self.arange(t.n) % RUN
+            of_b = of_b._replace(rows=run // 2 * RUN + row + run % 2 * (b.values.shape[0] // 2))
         return [of_b, of_a._replace(rows=job.rows(t.m))]
 
     def zeros(self, t: Tiling) -> Accumulator | RegisterTensor:

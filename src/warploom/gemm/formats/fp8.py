@@ -16,7 +16,7 @@ from warploom.lang.views import GlobalTensor
 from warploom.layout import spatial
 from warploom.layout.register import coalesced
 from warploom.pipeline import Job, Load
-from warploom.pipeline.epilogue import in_runs
+from warploom.pipeline.epilogue import in_runs, is_up
 from warploom.quant.fp8 import BLOCK
 from warploom.runtime.program import View
 from warploom.runtime.script import Script
@@ -123,7 +123,11 @@ class BlockFp8(Fp8Pairs):
         else:
             rows = at.rows(len(total))
             scales = self.load_global(a.scales, offsets=[at.row, at.first], shape=[len(total), 1], rows=rows)
-            scales = scales * b.scales[at.column // BLOCK, at.first].item()
+            of_b: Any = b.scales[at.column // BLOCK, at.first].item()
+            if self.gated:
+                of_up = b.scales[at.column // BLOCK + b.scales.shape[0] // 2, at.first].item()
+                of_b = self.where(is_up(total.shape[1]), of_up, of_b)
+            scales = scales * of_b
         self.promote(tiles, total, scales)
 
 

@@ -51,9 +51,8 @@ class Codes(Class):
         """Those of the piece that starts at `k`, as [..., tiles, g, t, s, c, r, 1]. Axes within a word have size 1."""
         per_step, words = self.bits // 4, self.words
         if self.paired:
-            words = (
-                words.reshape(self.tiles // 2, self.bits // 2, 2, HALF_LINE).permute(0, 2, 1, 3).reshape(*words.shape)
-            )
+            pairs = words.reshape(math.prod(self.batch) * self.tiles // 2, self.bits // 2, 2, HALF_LINE)
+            words = pairs.permute(0, 2, 1, 3).reshape(*words.shape)
         load, first = divmod(k // 16 * per_step, 4)
         words = words[..., load : load + 1, :, :, first : first + PIECE // 16 * per_step]
         return words.reshape(*self.batch, self.tiles, 8, 4, PIECE // 16, per_step, 1, 1)
@@ -165,9 +164,12 @@ class Packed(Format):
         return cdiv(PREFETCH_BYTES if m <= 16 else PREFETCH_BYTES // 2, step_bytes)
 
     def codes(self, stages: Stages, stage: Int, slice_: Int, first_tile: Int, tiles: int) -> Codes:
-        (words, *scales, x), units = stages, (self.bits // 4, TILE_N * self.scale_words)
+        (words, *scales, _), units = stages, (self.bits // 4, TILE_N * self.scale_words)
         lines, columns = (slice(first_tile * unit, (first_tile + tiles) * unit) for unit in units)
-        codes = self.decode(x.dtype, words[stage, slice_, lines], *(each[stage, slice_, :, columns] for each in scales))
+        return self.read(words[stage, slice_, lines], *(each[stage, slice_, :, columns] for each in scales))
+
+    def read(self, words: SharedTensor, *scales: SharedTensor) -> Codes:
+        codes = self.decode(self.dtype, words, *scales)
         codes.paired = self.gated
         return codes
 

@@ -16,6 +16,7 @@ from warploom.gemm.problem import Problem, Tiling, suits_tma
 from warploom.lang.products import Accumulator
 from warploom.lang.values import cdiv
 from warploom.pipeline import Tiles, pipelined
+from warploom.pipeline.epilogue import RUN
 from warploom.quant.fp8 import BLOCK
 from warploom.targets import Target
 
@@ -49,6 +50,8 @@ class Multistage(MainLoop):
     def tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
         """Tiles are cut down to a small N or K, since in a batch of small matrices padding is most of the work."""
         (_, _, n, k), amd = problem.sizes, target.vendor == "amd"
+        if problem.gate and amd:
+            return  # its weights would be gathered, and buffer loads cannot do that
         aligned = all(suits_tma(view, False) and view.form.row_alignment == 16 for view in (problem.a, problem.b))
         if problem.format.size == 1:
             aligned = aligned and suits_tma(problem.a) and suits_tma(problem.b)
@@ -70,6 +73,11 @@ class Multistage(MainLoop):
     @staticmethod
     def schedules(t: Tiling) -> list[type[Tiles]]:
         return [Tiles]
+
+    @staticmethod
+    def gates(t: Tiling, format: Format) -> bool:
+        """A warp needs whole pairs of runs."""
+        return t.n % (4 * RUN) == 0 and t.m * t.n >= t.warps * (2 * RUN) ** 2
 
     @staticmethod
     def work(t: Tiling, format: Format) -> Work:

@@ -13,6 +13,7 @@ from warploom.gemm.formats.packed import PIECE, STRIP, Packed
 from warploom.gemm.loops.sliced import Sliced
 from warploom.gemm.problem import Problem, Tiling
 from warploom.lang.values import RegisterTensor
+from warploom.lang.views import SharedTensor
 from warploom.layout import strided
 from warploom.pipeline import Job
 from warploom.pipeline.relay import Leg, Relay
@@ -46,19 +47,22 @@ class Relayed(Sliced):
         padded = strided(x.dtype, shape, [slices * t.m * pitch, t.m * pitch, pitch, 1])
         x_tiles = self.shared_tensor(dtype=x.dtype, shape=shape, layout=padded)
 
-        def of_weights(part: Part) -> Leg:
-            tiles = self.shared_tensor(dtype=part.view.dtype, shape=[1, *part.shape])
-            return Leg(tiles, lambda step: {"src": part.view, "offsets": part.offsets(job, job.first + step)})
+        def of_weights(part: Part, tiles: SharedTensor) -> Leg:
+            return Leg(
+                part.landing(tiles), lambda step: {"src": part.view, "offsets": part.offsets(job, job.first + step)}
+            )
 
         def of_x(k: int) -> Leg:
             """A strip at a time, so that the lanes that store together span two rows and all the banks."""
             strip = x_tiles[:, k // TILE_K, :, k % TILE_K : k % TILE_K + STRIP]
             return Leg(strip, lambda step: {"src": x, "offsets": [job.row, (job.first + step) * t.k + k], "rows": rows})
 
-        weights = [of_weights(part) for part in self.format.parts(t, self.a, self.b)[:-1]]
+        parts = self.format.parts(t, self.a, self.b)[:-1]
+        stages = [part.stages(1) for part in parts]
+        weights = [of_weights(part, tiles) for part, tiles in zip(parts, stages, strict=True)]
         total = self.register_tensor(dtype=float32, shape=[slices, t.n, t.m], init=0)
         for _ in Relay(job.end - job.first, weights + [of_x(k) for k in self.static_range(0, t.k, STRIP)]):
-            codes = self.format.decode(x.dtype, *(leg.tiles[0] for leg in weights))
+            codes = self.format.read(*(tiles[0] for tiles in stages))
             for _ in codes.multiply(lambda k: self.load_shared(x_tiles[0, :, :, k : k + PIECE]), total):
                 pass
         return total

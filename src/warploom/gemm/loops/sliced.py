@@ -51,12 +51,13 @@ class Sliced(MainLoop):
         """The sums of each slice."""
         t, dtype, parts = self.tiling, self.a.values.dtype, self.format.parts(self.tiling, self.a, self.b)
         slices, ahead, rows = t.k // TILE_K, t.stages - 1, job.rows(t.m)
-        *weights, strips = stages = [self.shared_tensor(dtype=p.view.dtype, shape=[t.stages, *p.shape]) for p in parts]
+        *weights, strips = stages = [part.stages(t.stages) for part in parts]
+        landings = [part.landing(tiles) for part, tiles in zip(parts, stages, strict=True)]
         x_tiles = self.shared_tensor(dtype=dtype, shape=[t.stages, slices, t.m, TILE_K], alias=strips)
 
         def copy(number: int, step: Int) -> None:
             """Past the end of the job it reads nothing."""
-            part, tile = parts[number], stages[number][step % t.stages]
+            part, tile = parts[number], landings[number][step % t.stages]
             at, wanted = part.offsets(job, job.first + step), job.first + step < job.end
             if part.weights:  # one block of tokens reads each weight once
                 self.copy_async(part.view, tile, at, evict="first" if t.m <= 16 else None, mask=wanted)
@@ -77,7 +78,7 @@ class Sliced(MainLoop):
             def piece(k: int, stage: Int = stage) -> RegisterTensor:
                 return self.load_shared(x_tiles[stage, :, :, k : k + PIECE])
 
-            codes = self.format.decode(dtype, *(tiles[stage] for tiles in weights))
+            codes = self.format.read(*(tiles[stage] for tiles in weights))
             for number in codes.multiply(piece, total):
                 if number < len(parts):
                     copy(number, step + ahead)
@@ -112,6 +113,10 @@ class Sliced(MainLoop):
     @staticmethod
     def schedules(t: Tiling) -> list[type[Tiles]]:
         return [Tiles, StreamK] if t.m <= 64 <= t.n else [Tiles]
+
+    @staticmethod
+    def gates(t: Tiling, format: Packed) -> bool:
+        return True
 
     @staticmethod
     def work(t: Tiling, format: Packed) -> Work:
