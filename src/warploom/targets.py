@@ -32,6 +32,7 @@ _ADA = _AMPERE | {"fp8"}
 _BULK = _ADA | {"stmatrix", "tma", "cluster", "dependent_launch", "elect", "bf16_atomics"}
 _BLACKWELL = _BULK | {"tcgen05", "launch_control", "setmaxnreg", "multicast"}
 _CDNA = frozenset({"mfma", "buffer_loads"})
+_CDNA4 = _CDNA | {"fp8", "bf16_rounding"}
 
 TARGETS = {
     target.name: target
@@ -48,7 +49,7 @@ TARGETS = {
         Target("sm_121", "nvidia", 32, 99 << 10, 48, _BULK, warps_per_sm=48, blocks_per_sm=24),
         Target("gfx90a", "amd", 64, 64 << 10, 104, _CDNA, warps_per_sm=32),
         Target("gfx942", "amd", 64, 64 << 10, 304, _CDNA | {"fp8_fnuz"}, 8, warps_per_sm=32),
-        Target("gfx950", "amd", 64, 160 << 10, 256, _CDNA | {"fp8"}, 8, warps_per_sm=32),
+        Target("gfx950", "amd", 64, 160 << 10, 256, _CDNA4, 8, warps_per_sm=32),
     )
 }
 MAIN_TARGETS = ("sm_80", "sm_90a", "sm_100a", "gfx942")

@@ -169,8 +169,8 @@ def pair_operation(c: Writer, operator: Operator, dtype: DataType) -> str | None
     name, names = f"{operator.name}_{dtype}x2", "abc" if operator is op.FMA else "ab"
     parameters = ", ".join(f"u32 {x}" for x in names)
     if c.target.vendor == "amd":
-        if dtype is t.bfloat16:  # gfx950 rounds in hardware
-            return None if operator is op.FMA or c.target.name == "gfx950" else _bfloat16_pairs(c, name, operator)
+        if dtype is t.bfloat16:
+            return None if operator is op.FMA or c.target.has("bf16_rounding") else _bfloat16_pairs(c, name, operator)
         pairs = [f"bit_cast<vector<_Float16, 2>>({x})" for x in names]
         value = (
             f"__builtin_elementwise_fma({', '.join(pairs)})"

@@ -12,7 +12,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from warploom.dtypes import DataType, bfloat16, float16, float32, uint32
+from warploom.dtypes import DataType, bfloat16, float16, float32, uint16, uint32
 from warploom.gemm.formats.packed import BOTH_HALVES, PIECE, Codes, Packed
 from warploom.lang.builtins import Class
 from warploom.lang.values import Operand, RegisterTensor
@@ -42,7 +42,8 @@ class Integers(Packed):
         return 2 + self.bits / 16 + (self.steps > 0)
 
     def decode(self, dtype: DataType, words: SharedTensor, scales: SharedTensor | None = None) -> Codes:
-        codes = Lifted if lifts(dtype, self.target) else Nibbles if self.bits == 4 else Bytes
+        halves = Nibbles if self.bits == 4 else Bytes
+        codes = halves if dtype is float16 else Lifted if lifts(dtype, self.target) else Widened
         return codes(dtype, words, self.bits, scales, self.scale_dtype)
 
     def turned(self, sums: RegisterTensor) -> RegisterTensor:
@@ -122,9 +123,6 @@ class Lifted(IntegerCodes):
 
 class Nibbles(IntegerCodes):
     def less(self, words: RegisterTensor, zeros: Operand) -> RegisterTensor:
-        if self.dtype is bfloat16:
-            codes = words >> 8 * self.c + 4 * self.r
-            return self.floats(codes & 0xF * BOTH_HALVES | 0x4300 * BOTH_HALVES) - (zeros + 128)
         # float16 has room for two nibbles, which saves shifts: 1024 counts bits 0-3 in ones, and 64 counts bits 4-7.
         mask, exponent = 0xF * BOTH_HALVES << 4 * self.r, (0x6400 - 0x1000 * self.r) * BOTH_HALVES
         return self.floats(words >> 8 * self.c & mask | exponent) - (
@@ -134,10 +132,30 @@ class Nibbles(IntegerCodes):
 
 class Bytes(IntegerCodes):
     def less(self, words: RegisterTensor, zeros: Operand) -> RegisterTensor:
-        codes = words >> 8 * self.r
-        if self.dtype is float16:
-            return self.floats(codes & 0xFF * BOTH_HALVES | 0x6400 * BOTH_HALVES) - (zeros + 1024)
-        # Seven bits count up from 128, and the eighth halves the 256 that is taken from them.
-        low = self.floats(codes & 0x7F * BOTH_HALVES | 0x4300 * BOTH_HALVES)
-        signed = low - self.floats(codes & 0x80 * BOTH_HALVES ^ 0x4380 * BOTH_HALVES)
-        return signed - (zeros - 128) if self.scales else signed
+        return self.floats(words >> 8 * self.r & 0xFF * BOTH_HALVES | 0x6400 * BOTH_HALVES) - (zeros + 1024)
+
+
+class Widened(IntegerCodes):
+    """AMD has no arithmetic in bfloat16. So codes become fp32, where all is exact, and are narrowed once."""
+
+    def wide(self, k: int) -> RegisterTensor:
+        codes = self.words_of(k) >> self.bits * self.r & (0x0F0F_0F0F if self.bits == 4 else 0xFFFF_FFFF)
+        byte = 2 * self.arange(2).to(uint32) + (self.c if self.bits == 4 else 0)
+        zeros = self.zeros[k * len(self.zeros) // TILE_K]
+        values = self.as_matrix((codes >> 8 * byte & 0xFF).to(float32))
+        return values - (zeros.to(float32) if isinstance(zeros, RegisterTensor) else zeros)
+
+    def upper_halves(self, words: RegisterTensor) -> RegisterTensor:
+        return self.view((words >> 16).to(uint16), dtype=bfloat16)
+
+    def centred(self, k: int) -> RegisterTensor:
+        return self.upper_halves(self.view(self.wide(k), dtype=uint32))  # whole numbers below 256 lose nothing
+
+    def scaled(self, k: int) -> RegisterTensor:
+        if not self.scales:
+            return self.centred(k)
+        values = self.wide(k) * self.scales[k * len(self.scales) // TILE_K].to(bfloat16).to(float32)
+        if self.target.has("bf16_rounding"):
+            return values.to(bfloat16)
+        bits = self.view(values, dtype=uint32)  # a conversion would also test for a NaN
+        return self.upper_halves(bits + 0x7FFF + (bits >> 16 & 1))
