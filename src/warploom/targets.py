@@ -23,6 +23,10 @@ class Target:
     def has(self, feature: str) -> bool:
         return feature in self.features
 
+    @property
+    def copies_asynchronously(self) -> bool:
+        return self.has("cp.async") or self.has("direct_loads")
+
     def __repr__(self) -> str:
         return self.name
 
@@ -32,7 +36,7 @@ _ADA = _AMPERE | {"fp8"}
 _BULK = _ADA | {"stmatrix", "tma", "cluster", "dependent_launch", "elect", "bf16_atomics"}
 _BLACKWELL = _BULK | {"tcgen05", "launch_control", "setmaxnreg", "multicast"}
 _CDNA = frozenset({"mfma", "buffer_loads"})
-_CDNA4 = _CDNA | {"fp8", "bf16_rounding"}
+_CDNA4 = _CDNA | {"fp8", "bf16_rounding", "direct_loads"}
 
 TARGETS = {
     target.name: target

@@ -138,7 +138,9 @@ def floor_division(c: Writer, operator: Operator, dtype: DataType) -> str:
 
 def join_halves(c: Writer) -> str:
     if c.target.vendor == "amd":
-        return c.define("join", "DEVICE u32 $name(u16 low, u16 high) { return low | u32(high) << 16; }")
+        return c.define(
+            "join", "DEVICE u32 $name(u16 low, u16 high) { return bit_cast<u32>(vector<u16, 2>{low, high}); }"
+        )
     return _ptx(c, "join", "u32", "u16 low, u16 high", "mov.b32 %0, {%1, %2};", '"h"(low), "h"(high)')
 
 

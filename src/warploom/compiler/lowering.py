@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from warploom.compiler import atomics, bulk, registers, scans, tensor_memory, transfers
+from warploom.compiler import atomics, bulk, direct_loads, registers, scans, tensor_memory, transfers
 from warploom.compiler.context import Lowering
 from warploom.compiler.products import WarpgroupPlan, plan_product
 from warploom.errors import CompileError
@@ -69,7 +69,7 @@ LOWERINGS: dict[type, Callable[[Lowering, Any], None]] = {
     tiles.LoadTile: _load,
     tiles.StoreTile: _store,
     tiles.AtomicTile: _store,
-    tiles.CopyTile: transfers.copy,
+    tiles.CopyTile: direct_loads.copy,
     tiles.BulkCopy: bulk.bulk_copy,
     tiles.Gemm: lambda b, op: plan_product(op, b.target).lower(b),
     tiles.GemmWait: _gemm_wait,

@@ -6,6 +6,7 @@ from warploom.compiler.accumulators import move_accumulators
 from warploom.compiler.atomics import drop_unread_results
 from warploom.compiler.budgets import settle_register_budgets
 from warploom.compiler.contraction import contract_products
+from warploom.compiler.direct_loads import count_direct_loads
 from warploom.compiler.inference import infer_layouts
 from warploom.compiler.lowering import lower_tiles
 from warploom.compiler.placement import place_shared_memory
@@ -26,6 +27,7 @@ PASSES = (
     fuse_elementwise,  # before inference, which then has fewer tiles to settle
     infer_layouts,
     lower_tiles,
+    count_direct_loads,
     fit_swizzles,  # before placement, while addresses still count from each tile's start
     add_prologue,  # after lowering, which decides the tensor maps
     place_shared_memory,  # after lowering, which adds scratch for conversions and reductions

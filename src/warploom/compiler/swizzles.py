@@ -10,12 +10,17 @@ import itertools
 import math
 from collections import defaultdict
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from warploom.compiler.banks import SharedAccess, shared_accesses
+from warploom.compiler.direct_loads import reading_lane
+from warploom.ir.core import walk
+from warploom.ir.expr import Expr, substitute
 from warploom.ir.kernel import Kernel
 from warploom.ir.memory import SharedMemory
+from warploom.isa.buffer import WAVE, DirectLoad
 from warploom.isa.memory import Load, Store
 from warploom.layout.banks import pass_ways
 from warploom.layout.shared import Flips, apply_flips
@@ -54,10 +59,18 @@ def fit_swizzles(kernel: Kernel) -> None:
     everything = list(shared_accesses(kernel))
     for memory in kernel.shared_memories:
         accesses = [access for access in everything if memory.base in access.offset.walk()]
-        if memory.pinned or memory in overlaid or not (flips := _best_flips(kernel.target, memory, accesses)):
+        loads = [s for s in walk(kernel.body) if isinstance(s, DirectLoad) and memory.base in s.target.offset.walk()]
+        whole = all((load.target.offset - memory.base).multiple % (WAVE * load.width) == 0 for load in loads)
+        if memory.pinned or memory in overlaid or not whole:
+            continue
+        if not (flips := _best_flips(kernel.target, memory, accesses)):
             continue
         memory.layout = replace(memory.layout, flips=flips)
         for access in accesses:
             assert isinstance(access.statement, Load | Store)
             offset = memory.base + apply_flips(access.offset - memory.base, flips)
             access.statement.address = replace(access.statement.address, offset=offset)
+        for load in loads:  # its lanes cannot land elsewhere, so they trade what they read
+            start, unflip = load.target.offset - memory.base, partial(apply_flips, flips=flips[::-1])
+            lanes: dict[Expr, Expr] = {kernel.lane: reading_lane(start, kernel.lane, load.width, unflip)}
+            load.offset, load.inside = (substitute(value, lanes.get) for value in (load.offset, load.inside))

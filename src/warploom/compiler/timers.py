@@ -24,7 +24,7 @@ from warploom.ir.core import Block, Statement
 from warploom.ir.expr import TRUE, Expr, Registers, Var, apply, as_expr, cast, index
 from warploom.ir.kernel import Kernel
 from warploom.ir.memory import BarrierMemory
-from warploom.isa import cp_async, mbarrier, sync, tma, wgmma
+from warploom.isa import buffer, cp_async, mbarrier, sync, tma, wgmma
 from warploom.isa.clock import FromFirstLane, ReadClock, RegionMark
 from warploom.isa.machine import Address
 from warploom.isa.memory import Store
@@ -39,6 +39,7 @@ WAITS = {
     sync.ClusterWait: "the cluster",
     sync.Acquire: "a semaphore",
     cp_async.CopyWait: "copy_async",
+    buffer.DirectWait: "copy_async",
     tma.TmaWait: "TMA stores",
     wgmma.WgmmaWait: "products",
 }

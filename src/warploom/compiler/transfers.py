@@ -12,7 +12,7 @@ import numpy as np
 from warploom.compiler.context import Held, Lowering
 from warploom.dtypes import DataType, float16, int8, int32, unsigned
 from warploom.ir.core import Run
-from warploom.ir.expr import TRUE, Element, Expr, apply, as_expr, cast, fit, index, substitute
+from warploom.ir.expr import TRUE, Element, Expr, Var, apply, as_expr, cast, fit, index, substitute
 from warploom.ir.memory import BarrierRef, GlobalMemory, Window
 from warploom.ir.operators import AND, NOT, OR
 from warploom.ir.tiles import CopyTile, Tile, tiles_in
@@ -152,13 +152,19 @@ def _move_matrices(
     b.emit(kind(held.run(i, matrices * per_word), address, transpose, count=words // matrices))
 
 
-def _buffer_offset(b: Lowering, window: Window, position: Sequence[Expr | int]) -> Expr | None:
-    """Bytes from the window's corner, if the strides are known to keep them within a buffer's reach."""
-    if not b.target.has("buffer_loads") or not isinstance(window.memory, GlobalMemory) or tiles_in(*window.origin):
-        return None
-    offset = window.memory.distance(window.along_memory(position))
-    least, most = offset.bounds
-    return cast(offset, int32) if 0 <= least <= most < REACH else None
+def within_reach(window: Window) -> bool:
+    """Whether it is one box of global memory, whose strides are known to keep it within a buffer's reach."""
+    if not isinstance(window.memory, GlobalMemory) or tiles_in(*window.origin):
+        return False
+    anywhere = [Var("", int32, (0, size - 1)) if size > 1 else 0 for size in window.shape]
+    least, most = window.memory.distance(window.along_memory(anywhere)).bounds
+    return 0 <= least <= most < REACH
+
+
+def buffer_offset(window: Window, position: Sequence[Expr | int]) -> Expr:
+    """Bytes from the window's corner."""
+    assert isinstance(window.memory, GlobalMemory)
+    return cast(window.memory.distance(window.along_memory(position)), int32)
 
 
 def load(b: Lowering, window: Window, layout: RegisterLayout, into: Held | None = None) -> Held:
@@ -174,7 +180,8 @@ def load(b: Lowering, window: Window, layout: RegisterLayout, into: Held | None 
         i = index(count)
         places = Places(b, window, ordered)
         address, inside = places.vectors(length)
-        if (offset := _buffer_offset(b, window, ordered.position(b.group.thread, i * length))) is not None:
+        if b.target.has("buffer_loads") and within_reach(window):
+            offset = buffer_offset(window, ordered.position(b.group.thread, i * length))
             b.emit(BufferLoad(vector(held, i, length), corner(window), offset, inside, count=count))
         else:
             b.emit(Load(vector(held, i, length), address, inside, count=count))

@@ -14,6 +14,7 @@ from warploom.gemm.formats.fp4 import Fp4Request
 from warploom.gemm.loops.base import MainLoop, Plan
 from warploom.gemm.loops.block_scaled import BlockScaled
 from warploom.gemm.loops.decoding import Decoding
+from warploom.gemm.loops.direct import Direct
 from warploom.gemm.loops.multistage import Multistage
 from warploom.gemm.loops.promoted import Promoted
 from warploom.gemm.loops.relayed import Relayed
@@ -30,7 +31,18 @@ from warploom.runtime import modes, tuner
 from warploom.runtime.program import Program, Step
 from warploom.targets import Target
 
-LOOPS: list[type[MainLoop]] = [Wgmma, Promoted, Decoding, Sliced, Relayed, Streaming, Tcgen05, Unpacking, BlockScaled]
+LOOPS: list[type[MainLoop]] = [
+    Wgmma,
+    Promoted,
+    Decoding,
+    Sliced,
+    Relayed,
+    Direct,
+    Streaming,
+    Tcgen05,
+    Unpacking,
+    BlockScaled,
+]
 SHORTLIST = 12  # how many of the model's favourites tuning tries
 MOST_GATHERED = 160  # rows of a tile, whose addresses the producer's registers can hold
 UNEVENNESS = 1.5  # of groups' sizes, over that of rows dealt out at random

@@ -270,12 +270,12 @@ class Memory(TileArithmetic, Atomics):
 
     def copy_async_commit_group(self) -> None:
         """Closes a batch of copies."""
-        if builder().target.has("cp.async"):
+        if builder().target.copies_asynchronously:
             builder().emit(cp_async.CopyCommit())
 
     def copy_async_wait_group(self, n: int) -> None:
         """Waits until at most `n` of this thread's batches are unfinished."""
-        if builder().target.has("cp.async"):
+        if builder().target.copies_asynchronously:
             builder().emit(cp_async.CopyWait(constant_int(n, "`n`")))
 
     def copy_async_wait_all(self) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from warploom.compiler.tensor_maps import can_describe
+from warploom.compiler.transfers import within_reach
 from warploom.errors import CompileError
 from warploom.lang.builtins import Class
 from warploom.lang.context import axis_of, builder, constant_int
@@ -72,7 +73,9 @@ class _Operand(Class):
         self.nbytes = math.prod(shape) * self.dtype.nbytes
         whole_pieces = self.shape[1] * view.dtype.nbytes % 16 == 0
         self.copyable = view.aligned and view.contiguous_axis == self.dims[-1] and whole_pieces and not load.convert
-        described = can_describe(builder().kernel, view.window([0] * len(view.shape), self.shape, self.dims))
+        box = view.window([0] * len(view.shape), self.shape, self.dims)
+        described, words = can_describe(builder().kernel, box), view.dtype.bits == 32 and not load.convert
+        self.direct = (self.copyable or words) and load.rows is None and within_reach(box)
         self.suits_tma = self.copyable and view.suits_tma and described and self.nbytes % 128 == 0 and load.rows is None
 
     def as_declared(self, tile: Matrix) -> Matrix:
@@ -109,7 +112,8 @@ class _Loop(Class):
         if not operands:
             raise CompileError("a pipelined loop needs at least one `Load`")
         self.steps, self.operands, self.dependent = steps, operands, dependent
-        copyable = self.target.has("cp.async") and all(operand.copyable for operand in operands)
+        self.direct = self.target.has("direct_loads") and all(operand.direct for operand in operands)
+        copyable = self.direct or (self.target.has("cp.async") and all(operand.copyable for operand in operands))
         whole_warps = self.num_threads % self.target.warp_size == 0
         self.bulk = tma and whole_warps and self.target.has("tma") and all(operand.suits_tma for operand in operands)
         stage_bytes = sum(operand.nbytes for operand in operands) + BARRIER_BYTES * self.bulk
@@ -130,7 +134,7 @@ class _Loop(Class):
         if self.bulk:
             yield from self._by_copy_engine(ring)
         elif self.asynchronous:
-            yield from self._by_async_copies()
+            yield from self._by_direct_loads() if self.direct else self._by_async_copies()
         else:
             yield from self._through_registers()
         if self.dependent:
@@ -198,6 +202,23 @@ class _Loop(Class):
             fill(step + self.stages - 1)
             yield self._consumed(step % self.stages)
             self.gemm_wait(0)
+
+    def _by_direct_loads(self) -> Iterator[Tiles]:
+        """The same, but waits count loads, so every step makes as many. Those past the end read nothing."""
+
+        def fill(step: Int) -> None:
+            for operand, tile in self._stage(step % self.stages):
+                self.copy_async(dst=tile, mask=step < self.steps, **operand.place(max(0, min(step, self.steps - 1))))
+            self.copy_async_commit_group()
+
+        for step in range(self.stages - 1):
+            fill(step)
+        for step in range(self.steps):
+            self.copy_async_wait_group(self.stages - 2)
+            self.sync()
+            fill(step + self.stages - 1)
+            yield self._consumed(step % self.stages)
+        self.copy_async_wait_group(0)
 
     def _through_registers(self) -> Iterator[Tiles]:
         legs = [Leg(tiles, o.place, o.converted) for o, tiles in zip(self.operands, self.tiles, strict=True)]

@@ -30,7 +30,9 @@ def kind_of(instruction: Instruction) -> str | None:
             return "shared"
         case memory.MatrixMove() | memory.StoreAsync() | tcgen05.Transfer() | tcgen05.Copy():
             return "shared"
-        case tma.TmaLoad() | cp_async.CopyAsync() | memory.Load() | buffer.BufferLoad() | launch_control.TryCancel():
+        case tma.TmaLoad() | cp_async.CopyAsync() | memory.Load() | launch_control.TryCancel():
+            return "load"
+        case buffer.BufferLoad() | buffer.DirectLoad():
             return "load"
         case tma.TmaStore() | memory.Store() | atomics.Atomic():
             return "store"

@@ -1,4 +1,4 @@
-"""Packed weights on AMD, which has no asynchronous copy: the next step's tiles wait in registers.
+"""Packed weights on AMD, where no copy is asynchronous: the next step's tiles wait in registers.
 
 Warps lie as in the sliced loop. One stage is enough, which leaves room in LDS for a tile of 128 tokens.
 """
@@ -72,12 +72,20 @@ class Relayed(Sliced):
 
     @staticmethod
     def tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
-        if target.vendor == "amd" and isinstance(problem.format, Packed):
-            light = problem.format.bits == 4 and problem.format.steps <= 1
-            for tokens, rows, across, slices in [*SHAPES, TALL] + [WIDE] * light:
-                t = Tiling(tokens, rows, slices * TILE_K, across * slices, stages=2, swap=True)  # one is in registers
-                if (
-                    problem.format.stage_bytes(t) + 2 * (row_pitch(target) - TILE_K) * slices * tokens
-                    <= target.shared_bytes
-                ):
-                    yield t
+        return (t for t in relayed_tilings(problem, target) if not is_direct(t, problem, target))
+
+
+def relayed_tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
+    if target.vendor == "amd" and isinstance(problem.format, Packed):
+        light = problem.format.bits == 4 and problem.format.steps <= 1
+        for tokens, rows, across, slices in [*SHAPES, TALL] + [WIDE] * light:
+            t = Tiling(tokens, rows, slices * TILE_K, across * slices, stages=2, swap=True)  # one is in registers
+            padding = 2 * (row_pitch(target) - TILE_K) * slices * tokens
+            if problem.format.stage_bytes(t) + padding <= target.shared_bytes:
+                yield t
+
+
+def is_direct(t: Tiling, problem: Problem, target: Target) -> bool:
+    """A direct load reaches 2 GiB, which gathered rows or the weights of two slices may lie further apart than."""
+    gathers = problem.routing is not None and problem.routing.sources is not None
+    return target.has("direct_loads") and t.k == TILE_K and not gathers and problem.a.form.compact

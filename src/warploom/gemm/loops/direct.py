@@ -1,0 +1,55 @@
+"""Packed weights on gfx950, whose loads go straight to LDS: a ring of stages, and no registers spent on it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from warploom.dtypes import float32
+from warploom.gemm.formats.packed import PIECE
+from warploom.gemm.loops.relayed import Relayed, is_direct, relayed_tilings
+from warploom.gemm.problem import Problem, Tiling
+from warploom.lang.values import Int, RegisterTensor
+from warploom.pipeline import Job
+from warploom.quant.packing import TILE_K
+from warploom.targets import Target
+
+MOST_STAGES = 3
+
+
+class Direct(Relayed):
+    def multiply(self, job: Job) -> RegisterTensor:
+        t, x, parts = self.tiling, self.a.values, self.format.parts(self.tiling, self.a, self.b)[:-1]
+        weights = [self.shared_tensor(dtype=part.view.dtype, shape=[t.stages, *part.shape]) for part in parts]
+        x_tiles, ahead = self.shared_tensor(dtype=x.dtype, shape=[t.stages, 1, t.m, TILE_K]), t.stages - 1
+
+        def fill(step: Int) -> None:
+            """Waits count loads, so every step makes as many. Those past the end of the job read nothing."""
+            stage, at, wanted = step % t.stages, job.first + step, job.first + step < job.end
+            for part, tiles in zip(parts, weights, strict=True):
+                self.copy_async(part.view, tiles[stage], part.offsets(job, at), mask=wanted)
+            self.copy_async(x, x_tiles[stage, 0], [job.row, at * TILE_K], mask=wanted)
+            self.copy_async_commit_group()
+
+        for step in range(ahead):
+            fill(step)
+        total = self.register_tensor(dtype=float32, shape=[1, t.n, t.m], init=0)
+        for step in self.range(job.end - job.first, unroll=1):
+            stage = step % t.stages
+            self.copy_async_wait_group(ahead - 1)
+            self.sync()  # this stage has landed for all, and all have left the one that is refilled
+            fill(step + ahead)
+
+            def piece(k: int, stage: Int = stage) -> RegisterTensor:
+                return self.load_shared(x_tiles[stage, :, :, k : k + PIECE])
+
+            for _ in self.format.decode(x.dtype, *(tiles[stage] for tiles in weights)).multiply(piece, total):
+                pass
+        self.copy_async_wait_group(0)
+        self.sync()
+        return total
+
+    @staticmethod
+    def tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
+        for t in relayed_tilings(problem, target):
+            if is_direct(t, problem, target):
+                yield t._replace(stages=problem.format.stages(t, target, MOST_STAGES, 0))
