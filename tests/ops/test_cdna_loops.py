@@ -5,7 +5,6 @@ from cdna_loops import PRODUCTS, main_loop, product_kernel
 
 # The most vector instructions for each MFMA, where that is not 4.
 LIMITS = {"fp16": 0.5, "bf16": 0.5, "int8_rowwise": 0.5, "flatmm": 2.5, "int4-fp16": 1.5}
-SHORTFALLS = {"int8-bf16": 7, "int4_group_32-bf16": 6, "int8_weight_only-bf16": 4.2}
 
 LISTING = """
 ; %bb.0:
@@ -35,4 +34,4 @@ def test_the_default_plan_for_4096_rows(name):
     built = product_kernel(name, "gfx942")
     loop = main_loop(built.build().listing)
     assert loop.covered == loop.products >= 64 and built.spill_bytes == 0
-    assert loop.vector <= (LIMITS | SHORTFALLS).get(name, 4) * loop.products
+    assert loop.vector <= LIMITS.get(name, 4) * loop.products

@@ -173,6 +173,9 @@ def pair_operation(c: Writer, operator: Operator, dtype: DataType) -> str | None
     if c.target.vendor == "amd":
         if dtype is t.bfloat16:
             return None if operator is op.FMA or c.target.has("bf16_rounding") else _bfloat16_pairs(c, name, operator)
+        if operator is op.SUB:  # for gfx950 clang subtracts each half by itself
+            add = pair_operation(c, op.ADD, dtype)
+            return c.define(name, f"DEVICE u32 $name({parameters}) {{ return {add}(a, b ^ 0x80008000); }}")
         pairs = [f"bit_cast<vector<_Float16, 2>>({x})" for x in names]
         value = (
             f"__builtin_elementwise_fma({', '.join(pairs)})"

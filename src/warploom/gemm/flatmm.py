@@ -61,6 +61,8 @@ class Flatmm(Script):
         self.wait_for_previous_kernel()
         upcoming, (of_x, of_w) = weights(0), scales(0)
         rows = Load(x.values, [height, BLOCK], lambda step: [job.row, step * BLOCK])
+        if self.target.has("direct_loads"):  # clang does not see those, so its waits for the weights would drain them
+            rows = rows._replace(convert=lambda values: values)
         for block, (x_tile,) in enumerate(pipelined(job.end, rows)):
             if amd:  # its loads return in order, so the scales come a step early too
                 current, factors = upcoming, of_x * of_w

@@ -28,7 +28,8 @@ def apply_swizzle(address: Any, width: int) -> Any:
 
 def apply_flips(address: Any, flips: Flips) -> Any:
     for source, bit in flips:
-        address = address ^ address // (1 << source) % 2 * (1 << bit)
+        span = 2 << bit  # what lies above it stays a term of its own, which can be an instruction's constant offset
+        address = address // span * span + (address % span ^ address // (1 << source) % 2 * (1 << bit))
     return address
 
 

@@ -33,7 +33,7 @@ class E4m3Codes(Codes):
         codes = self.words_of(k) << 8 - 8 * self.arange(2).to(uint32).reshape(2, 1)
         shift, power = (1, 2.0**8) if self.dtype is float16 else (4, 2.0**120)
         halves = codes & 0x8000 * BOTH_HALVES | codes >> shift & (0x7F00 >> shift) * BOTH_HALVES
-        return self.as_matrix(self.view(halves, dtype=self.dtype) * power)
+        return self.as_matrix(self.exact_product(self.view(halves, dtype=self.dtype), power))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,7 +66,7 @@ class E2m1Codes(Codes):
         halves = (self.words_of(k) >> self.shift & self.mask * BOTH_HALVES) * self.spread & FIELDS * BOTH_HALVES
         if self.dtype is float16:  # whose exponent ends three bits higher
             halves = halves * 0b1001 & 0x8E00 * BOTH_HALVES
-        return self.as_matrix(self.view(halves, dtype=self.dtype) * self.scales_of(k))
+        return self.as_matrix(self.exact_product(self.view(halves, dtype=self.dtype), self.scales_of(k)))
 
     def scales_of(self, k: int) -> RegisterTensor:
         """To broadcast over the piece's values, with a row's largest at the top of the type's range."""

@@ -12,7 +12,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from warploom.dtypes import DataType, bfloat16, float16, float32, uint16, uint32
+from warploom.dtypes import DataType, bfloat16, float16, float32, uint32
 from warploom.gemm.formats.packed import BOTH_HALVES, PIECE, Codes, Packed
 from warploom.lang.builtins import Class
 from warploom.lang.values import Operand, RegisterTensor
@@ -139,17 +139,15 @@ class Widened(IntegerCodes):
     """AMD has no arithmetic in bfloat16. So codes become fp32, where all is exact, and are narrowed once."""
 
     def wide(self, k: int) -> RegisterTensor:
-        codes = self.words_of(k) >> self.bits * self.r & (0x0F0F_0F0F if self.bits == 4 else 0xFFFF_FFFF)
-        byte = 2 * self.arange(2).to(uint32) + (self.c if self.bits == 4 else 0)
-        zeros = self.zeros[k * len(self.zeros) // TILE_K]
-        values = self.as_matrix((codes >> 8 * byte & 0xFF).to(float32))
-        return values - (zeros.to(float32) if isinstance(zeros, RegisterTensor) else zeros)
-
-    def upper_halves(self, words: RegisterTensor) -> RegisterTensor:
-        return self.view((words >> 16).to(uint16), dtype=bfloat16)
+        """One instruction converts any byte, so an odd row's nibbles stay where they count 16 times."""
+        words, zeros = self.words_of(k), self.zeros[k * len(self.zeros) // TILE_K]
+        codes = words >> 8 * self.c & 0xF * BOTH_HALVES << 4 * self.r if self.bits == 4 else words >> 8 * self.r
+        values = self.as_matrix((codes >> 16 * self.arange(2).to(uint32) & 0xFF).to(float32))
+        unit = self.where(self.odd & (self.bits == 4), 1 / 16, 1.0)
+        return self.fma(values, unit, -(zeros.to(float32) if isinstance(zeros, RegisterTensor) else zeros))
 
     def centred(self, k: int) -> RegisterTensor:
-        return self.upper_halves(self.view(self.wide(k), dtype=uint32))  # whole numbers below 256 lose nothing
+        return self.truncated(self.wide(k))  # whole numbers below 256 lose nothing
 
     def scaled(self, k: int) -> RegisterTensor:
         if not self.scales:
@@ -158,4 +156,4 @@ class Widened(IntegerCodes):
         if self.target.has("bf16_rounding"):
             return values.to(bfloat16)
         bits = self.view(values, dtype=uint32)  # a conversion would also test for a NaN
-        return self.upper_halves(bits + 0x7FFF + (bits >> 16 & 1))
+        return self.truncated(bits + 0x7FFF + (bits >> 16 & 1))

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from warploom.dtypes import DataType, float16
+from warploom.dtypes import DataType, bfloat16, float16, float32, uint16, uint32
 from warploom.gemm.costs import MMA_WIDTH, Work
 from warploom.gemm.formats.base import PREFETCH_BYTES, Format, Part, Stages
 from warploom.gemm.problem import Operand, Tiling
@@ -61,6 +61,16 @@ class Codes(Class):
         """From [..., tiles, g, t, s, c, r, e] to [..., rows, PIECE]."""
         *batch, tile, g, t, s, c, r, e = self.static_range(len(values.shape))
         return values.permute(*batch, tile, r, g, s, c, t, e).reshape(*self.batch, self.rows, PIECE)
+
+    def truncated(self, wide: RegisterTensor) -> RegisterTensor:
+        """The upper halves of 32-bit values, as bfloat16."""
+        return self.view((self.view(wide, dtype=uint32) >> 16).to(uint16), dtype=bfloat16)
+
+    def exact_product(self, values: RegisterTensor, factors: RegisterTensor | float) -> RegisterTensor:
+        """AMD multiplies bfloat16 in fp32, and this spares it the rounding."""
+        if self.dtype is bfloat16 and self.target.vendor == "amd":
+            return self.truncated(values.to(float32) * factors)
+        return values * factors
 
     def scaled(self, k: int) -> RegisterTensor:
         """The weights of the piece that starts at `k`, in the type of x, but for their rows' factors."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from warploom.dtypes import float32
+from warploom.dtypes import float32, int32
 from warploom.gemm.formats.packed import PIECE
 from warploom.gemm.loops.relayed import Relayed, is_direct, relayed_tilings
 from warploom.gemm.problem import Problem, Tiling
@@ -22,28 +22,29 @@ class Direct(Relayed):
         weights = [self.shared_tensor(dtype=part.view.dtype, shape=[t.stages, *part.shape]) for part in parts]
         x_tiles, ahead = self.shared_tensor(dtype=x.dtype, shape=[t.stages, 1, t.m, TILE_K]), t.stages - 1
 
-        def fill(step: Int) -> None:
+        def fill(step: Int, stage: Int) -> None:
             """Waits count loads, so every step makes as many. Those past the end of the job read nothing."""
-            stage, at, wanted = step % t.stages, job.first + step, job.first + step < job.end
+            at, wanted = job.first + step, job.first + step < job.end
             for part, tiles in zip(parts, weights, strict=True):
                 self.copy_async(part.view, tiles[stage], part.offsets(job, at), mask=wanted)
             self.copy_async(x, x_tiles[stage, 0], [job.row, at * TILE_K], mask=wanted)
             self.copy_async_commit_group()
 
         for step in range(ahead):
-            fill(step)
+            fill(step, step)
         total = self.register_tensor(dtype=float32, shape=[1, t.n, t.m], init=0)
+        stage: int32 = 0  # with `%`, clang would keep a counter for each address
         for step in self.range(job.end - job.first, unroll=1):
-            stage = step % t.stages
             self.copy_async_wait_group(ahead - 1)
             self.sync()  # this stage has landed for all, and all have left the one that is refilled
-            fill(step + ahead)
+            fill(step + ahead, ahead if stage == 0 else stage - 1)
 
             def piece(k: int, stage: Int = stage) -> RegisterTensor:
                 return self.load_shared(x_tiles[stage, :, :, k : k + PIECE])
 
             for _ in self.format.decode(x.dtype, *(tiles[stage] for tiles in weights)).multiply(piece, total):
                 pass
+            stage = 0 if stage == ahead else stage + 1
         self.copy_async_wait_group(0)
         self.sync()
         return total

@@ -27,7 +27,7 @@ CDNA = (256, 128, 64, 512), (256, 256, 32, 512)  # two waves on each SIMD, so on
 UNALIGNED = (16, 32, 64, 128), (32, 32, 32, 128), (64, 64, 32, 256)
 # As (M, N, warps, stages). N divides a block, so that a tile has one scale of `b` for each step.
 SCALED = (16, 64, 4, 6), (32, 64, 4, 6), (64, 64, 4, 4), (64, 128, 4, 3), (128, 128, 8, 3)
-SCALED_CDNA = ((256, 128, 8, 2),)
+SCALED_CDNA = ((256, 128, 8, 3),)
 SCALED_UNALIGNED = (16, 64, 8, 2), (64, 64, 8, 2)  # a byte on its way takes a whole register
 
 
