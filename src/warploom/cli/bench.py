@@ -71,7 +71,7 @@ def measure(problem: Problem, contenders: Mapping[str, Contender], result: Resul
     for name, contender in contenders.items():
         try:
             if call := contender(problem):
-                error = problem.verify(call())
+                error = problem.verify(call(), ours=name.startswith(OURS))
                 sound[name], result.errors[name] = problem.rotating(call), error
         except Exception as failure:
             result.failures[name] = f"{type(failure).__name__}: {failure}"

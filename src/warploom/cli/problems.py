@@ -80,8 +80,9 @@ class Problem:
         x, w = self.exact_operands()
         return x @ w.mT
 
-    def verify(self, out: Tensor) -> float:
-        return verify(out, self.expected, self.tolerance)
+    def verify(self, out: Tensor, ours: bool = True) -> float:
+        """A peer is allowed twice our error, since some round their scales and partial sums to 16 bits."""
+        return verify(out, self.expected, self.tolerance * (1 if ours else 2))
 
 
 class Batched(Problem):
