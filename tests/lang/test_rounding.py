@@ -58,6 +58,22 @@ def test_arithmetic_with_large_constants(machine):
     assert machine.result(kernel, shape=[3, 4], dtype=torch.float64).tolist() == expected
 
 
+def test_what_a_constant_widened_is_rounded_back_where_its_own_type_is_needed():
+    def kernel(self, steps: int32, out: ~float16):
+        self.begin(warps=1)
+        x = self.arange(16).to(float16).broadcast_to(16, 16)
+        for _ in range(steps):
+            x = x * 65536 / 32768
+        masked = self.where(x < 30, x, -1e9).transpose()
+        sums = self.dot(self.exp(masked - masked), x, self.register_tensor(dtype=float32, shape=[16, 16], init=0))
+        view = self.global_view(out, shape=[2, 16])
+        self.store_global(view, self.max(masked, dim=1) + 1, offsets=[0, 0])
+        self.store_global(view, sums[0].to(float16), offsets=[1, 0])
+
+    found = Machine("sm_80").result(kernel, 1, shape=[2, 16], dtype=torch.float16).tolist()
+    assert found == [[*range(1, 30, 2), -math.inf], [32 * i for i in range(16)]]
+
+
 def test_the_two_zeros_are_different_constants():
     def kernel(self, x: float32, out: ~int32):
         self.begin()

@@ -24,6 +24,7 @@ from warploom.lang.values import (
     common_type,
     elementwise,
     in_float32,
+    made_from,
     operate,
     select,
     to_expr,
@@ -59,7 +60,7 @@ def wide_type(dtype: DataType) -> DataType:
 def reduce_tile(operator: Operator, x: RegisterTensor, *axes: int) -> RegisterTensor:
     result = RegisterTensor(x.dtype, [1 if axis in axes else size for axis, size in enumerate(x.shape)])
     emit(tiles.Reduce, result.expr, x.expr, operator)
-    return result
+    return made_from(result, x)
 
 
 def _reduce(operator: Operator, x: RegisterTensor, dim: Dims, keepdim: bool, out: Out) -> Any:
@@ -133,6 +134,8 @@ class TileArithmetic:
     def view(self, x: V, *, layout: RegisterLayout | None = None, dtype: DataType | None = None) -> V:
         """Reinterprets bits. Without `layout`, a type of another width changes the last axis, low bits first."""
         dtype = data_type(dtype or expect(x, Value, "x").dtype)
+        if x.widened_from and x.widened_from.bits == dtype.bits:
+            x = x.to(x.widened_from)
         if t.boolean in (dtype, x.dtype) or (64 in (dtype.bits, x.dtype.bits) and dtype.bits != x.dtype.bits):
             raise CompileError(f"cannot view {x.dtype} as {dtype}")
         if layout is None and dtype.bits == x.dtype.bits:

@@ -10,7 +10,7 @@ from warploom.ir import tiles
 from warploom.isa.atomics import ORDERS, TYPES
 from warploom.lang.context import emit, expect, one_of
 from warploom.lang.places import Mask, Offsets, box
-from warploom.lang.values import Operand, RegisterTensor, Scalar, common_shape
+from warploom.lang.values import Operand, RegisterTensor, Scalar, common_shape, wanted_as
 from warploom.lang.views import GlobalTensor, same_type
 
 Order = Literal["relaxed", "acquire", "release", "acq_rel"]
@@ -44,7 +44,7 @@ def _update(
 
     def as_tile(value: Operand) -> RegisterTensor:
         if isinstance(value, RegisterTensor):
-            same_type(value, dst)
+            same_type(wanted_as(dst.dtype, value), dst)
         tile = RegisterTensor(dst.dtype, shape)
         tile.assign(value)
         return tile

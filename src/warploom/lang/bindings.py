@@ -22,7 +22,7 @@ from warploom.lang.context import builder
 from warploom.lang.hardware import Barrier, Barriers, Cluster
 from warploom.lang.products import Accumulator
 from warploom.lang.tensor_memory import TMemoryScales, TMemoryTensor
-from warploom.lang.values import RegisterTensor, Scalar, coerce, common_shape, common_type, fits
+from warploom.lang.values import RegisterTensor, Scalar, coerce, common_shape, common_type, fits, wanted_as
 from warploom.lang.views import SharedTensor
 
 
@@ -52,6 +52,7 @@ class ScalarCell(Cell):
 
     def write(self, value: Any) -> None:
         name, dtype = self.var.name, self.var.dtype
+        value = wanted_as(dtype, value)
         converted, needed = coerce(scalar(value), dtype), common_type(value)
         is_lossy = isinstance(value, Scalar) and needed.bits > dtype.bits
         is_lossy |= type(value) in (int, float) and not fits(value, dtype)
@@ -80,6 +81,7 @@ class TileCell(Cell):
         return self.tile
 
     def write(self, value: Any) -> None:
+        value = wanted_as(self.tile.dtype, value)
         if isinstance(value, RegisterTensor) and (value.dtype, value.shape) != (self.tile.dtype, self.tile.shape):
             raise CompileError(
                 f"this was {self.tile!r} before the enclosing block, and cannot become {value!r} in it: use a new name"

@@ -20,7 +20,7 @@ from warploom.lang.arithmetic import TileArithmetic, deliver
 from warploom.lang.atomics import Atomics
 from warploom.lang.context import builder, constant_int, constant_shape, data_type, emit, expect, listed, one_of
 from warploom.lang.places import Mask, Offsets, box, elements, must_broadcast
-from warploom.lang.values import Int, Operand, RegisterTensor, Scalar, coerce, index_expr
+from warploom.lang.values import Int, Operand, RegisterTensor, Scalar, coerce, index_expr, wanted_as
 from warploom.lang.views import GlobalTensor, Pointer, SharedTensor, load, same_type
 from warploom.layout.register import RegisterLayout
 from warploom.layout.shared import SharedLayout, default_shared_layout
@@ -194,7 +194,7 @@ class Memory(TileArithmetic, Atomics):
         mask: Mask | None = None,
     ) -> None:
         """Writes a tile, but not outside the view or where `mask` is false. `rows` are as for `load_global`."""
-        same_type(expect(src, RegisterTensor, "src"), expect(dst, GlobalTensor, "dst"))
+        src = _in_type_of(src, expect(dst, GlobalTensor, "dst"))
         emit(tiles.StoreTile, box(dst, src.shape, offsets, dims, rows, mask), src.expr)
 
     def gather(
@@ -217,7 +217,7 @@ class Memory(TileArithmetic, Atomics):
         mask: Mask | None = None,
     ) -> None:
         """Writes `dst[indices] = src`. The indices broadcast to `src`, and must not name an element twice."""
-        same_type(expect(src, RegisterTensor, "src"), expect(dst, GlobalTensor, "dst"))
+        src = _in_type_of(src, expect(dst, GlobalTensor, "dst"))
         emit(tiles.StoreTile, elements(dst, indices, mask, src.shape), src.expr)
 
     def load_shared(
@@ -239,7 +239,7 @@ class Memory(TileArithmetic, Atomics):
         mbarrier: hardware.Barrier | None = None,
     ) -> None:
         """Writes a shared tile. With `mbarrier`, `dst` is in another block, whose barrier is credited the bytes."""
-        same_type(expect(src, RegisterTensor, "src"), expect(dst, SharedTensor, "dst"))
+        src = _in_type_of(src, expect(dst, SharedTensor, "dst"))
         if offsets is None and src.shape != dst.shape:
             raise CompileError(f"cannot store {src!r} to {dst!r}: index the shared tile, or give `offsets`")
         window = dst.whole if offsets is None else dst.window(offsets, src.shape, dims)
@@ -282,3 +282,9 @@ class Memory(TileArithmetic, Atomics):
         """Closes a batch, and waits for all of this thread's copies."""
         self.copy_async_commit_group()
         self.copy_async_wait_group(0)
+
+
+def _in_type_of(src: RegisterTensor, dst: GlobalTensor | SharedTensor) -> RegisterTensor:
+    src = wanted_as(dst.dtype, expect(src, RegisterTensor, "src"))
+    same_type(src, dst)
+    return src

@@ -7,7 +7,7 @@ from warploom.errors import CompileError
 from warploom.ir import tiles
 from warploom.isa.mma import sum_type
 from warploom.lang.context import constant_int, emit, expect, one_of
-from warploom.lang.values import Bool, Operand, RegisterTensor, common_shape, to_expr
+from warploom.lang.values import Bool, Operand, RegisterTensor, common_shape, to_expr, wanted_as
 from warploom.lang.views import Shaped, SharedTensor
 
 Factor = RegisterTensor | SharedTensor
@@ -62,7 +62,9 @@ def check_product(a: Shaped, b: Shaped, total: Shaped) -> None:
 
 def emit_gemm(a: Factor, b: Factor, total: RegisterTensor, accumulate: Bool, policy: str, mode: str) -> None:
     operands = [expect(operand, (RegisterTensor, SharedTensor), name) for operand, name in ((a, "a"), (b, "b"))]
-    check_product(a, b, total)
+    narrow = min(a.dtype, b.dtype, key=lambda dtype: dtype.bits)
+    operands = [wanted_as(narrow, operand) for operand in operands]
+    check_product(operands[0], operands[1], total)
     operands = [operand.copy() if operand is total else operand for operand in operands]
     left, right = (operand.whole if isinstance(operand, SharedTensor) else operand.expr for operand in operands)
     emit(tiles.Gemm, total.expr, left, right, to_expr(accumulate, boolean), one_of(policy, "`policy`", POLICIES), mode)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol, Self, TypeAlias, TypeVar, overload
@@ -44,6 +45,7 @@ class Value:
     """What scalars and tiles have in common."""
 
     expr: Expr
+    widened_from: DataType | None = None
     __array_ufunc__ = None  # a NumPy number on the left defers to the operators below
 
     @property
@@ -155,12 +157,12 @@ class RegisterTensor(Value):
 
     def copy(self) -> RegisterTensor:
         """A tile that later writes to this one do not reach."""
-        return elementwise(lambda value: value, self)
+        return made_from(elementwise(lambda value: value, self), self)
 
     def _derive(self, kind: type[tiles.Producer], shape: Sequence[int], *operands: Any) -> RegisterTensor:
         result = RegisterTensor(self.dtype, shape)
         emit(kind, result.expr, self.expr, *operands)
-        return result
+        return made_from(result, self)
 
     def permute(self, *order: int) -> RegisterTensor:
         """Axis `i` of the result is axis `order[i]` of this tile."""
@@ -205,7 +207,7 @@ class RegisterTensor(Value):
         """Repeats it along new leading axes, and along those of size 1."""
         result = RegisterTensor(self.dtype, [constant_int(size, "a tile's size", 1) for size in shape])
         result.assign(self)
-        return result
+        return made_from(result, self)
 
     def item(self) -> Scalar:
         """Its only element."""
@@ -213,7 +215,7 @@ class RegisterTensor(Value):
             raise CompileError(f"expected one element, but this is {self!r}: index it or reduce it")
         var = Var(self.expr.name or "item", self.dtype)
         emit(tiles.Item, var, self.expr)
-        return Scalar(var)
+        return made_from(Scalar(var), self)
 
     def tolist(self) -> list[Any]:
         """Its elements as scalars, in a list that nests once for each axis."""
@@ -231,7 +233,7 @@ class RegisterTensor(Value):
 
     def __getitem__(self, key: Any) -> Any:
         offsets, box, shape = self._select(key)
-        part = RegisterTensor(self.dtype, box) if box != self.shape else self.copy()
+        part = made_from(RegisterTensor(self.dtype, box), self) if box != self.shape else self.copy()
         if box != self.shape:
             self._for_offsets(offsets, box, lambda at: emit(tiles.Slice, part.expr, self.expr, at))
         return part._reshaped(shape) if shape else part.item()
@@ -372,6 +374,20 @@ def common_type(*values: Any) -> DataType:
     return dtype
 
 
+def made_from(result: Any, *operands: Any) -> Any:
+    """Notes the narrower float that `result` would be if no constant had widened it, or its operands."""
+    types = [operand.widened_from or operand.dtype for operand in operands if isinstance(operand, Value)]
+    narrow = functools.reduce(t.promote, types, t.boolean)
+    if narrow.is_float and result.dtype.is_float and 16 <= narrow.bits < result.dtype.bits:
+        result.widened_from = narrow
+    return result
+
+
+def wanted_as(dtype: DataType, value: Any) -> Any:
+    """Where only that type will do, a value that a constant widened from it is rounded back."""
+    return value.to(dtype) if isinstance(value, Value) and value.widened_from is dtype else value
+
+
 def to_expr(value: Any, dtype: DataType | None = None) -> Expr:
     value, dtype = _number(value), dtype or common_type(value)
     return cast(value.expr, dtype) if isinstance(value, Value) else const(value, dtype)
@@ -431,7 +447,7 @@ def operate(operator: Operator, *values: Any) -> Any:
             raise CompileError(f"cannot shift {dtype} by {last} bits: widen it first, with `.to(wl.int64)`")
     if operator in (op.ROUND, op.FLOOR) and not dtype.is_float:
         return +values[0]
-    return elementwise(lambda *_: apply(operator, *operands), *values)
+    return made_from(elementwise(lambda *_: apply(operator, *operands), *values), *values)
 
 
 def _power(base: Value | float, exponent: Value | float) -> Any:
@@ -448,7 +464,7 @@ def in_float32(function: Callable[[Any], Any], x: Operand) -> Any:
     dtype = common_type(x)
     wide = t.float64 if dtype is t.float64 else t.float32
     result = function(x.to(wide) if isinstance(x, Value) and dtype is not wide else x)
-    return result.to(dtype) if dtype in (t.float16, t.bfloat16) else result
+    return result.to(dtype) if dtype in (t.float16, t.bfloat16) else made_from(result, x)
 
 
 def select(condition: Any, then: Any, otherwise: Any) -> Any:
@@ -456,7 +472,7 @@ def select(condition: Any, then: Any, otherwise: Any) -> Any:
         return tuple(select(condition, *pair) for pair in zip(then, otherwise, strict=True))
     dtype = common_type(then, otherwise)
     value = apply(op.SELECT, to_expr(condition, t.boolean), to_expr(then, dtype), to_expr(otherwise, dtype))
-    return elementwise(lambda *_: value, condition, then, otherwise)
+    return made_from(elementwise(lambda *_: value, condition, then, otherwise), then, otherwise)
 
 
 def cdiv(a: Operand, b: Operand) -> Any:
