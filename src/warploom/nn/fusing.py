@@ -1,7 +1,7 @@
 """Fewer kernels between a decoding step's products.
 
-transformers spells a norm as eight kernels and the rotary embedding as ten. Compiling just those takes seconds, where
-compiling the whole model takes minutes, since every layer shares the one result.
+transformers spells a norm, a router or the rotary embedding as up to ten kernels. Compiling just those takes
+seconds, where compiling the whole model takes minutes, since every layer shares the one result.
 """
 
 import sys
@@ -24,7 +24,7 @@ def fused(model: nn.Module, enabled: bool) -> Iterator[None]:
     with ExitStack() as patches:
         patches.enter_context(mock.patch.dict(ALL_ATTENTION_FUNCTIONS._local_mapping, sdpa=_grouped_attention))
         for module in model.modules() if enabled else ():
-            if type(module).__name__.endswith("RMSNorm") and "forward" not in vars(module):
+            if type(module).__name__.endswith(("RMSNorm", "TopKRouter")) and "forward" not in vars(module):
                 forward = MethodType(_compiled(type(module).forward), module)
                 patches.enter_context(mock.patch.dict(vars(module), forward=forward))
         for source in {sys.modules[type(module).__module__] for module in model.modules()} if enabled else ():

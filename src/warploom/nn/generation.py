@@ -26,7 +26,7 @@ def speed_up(model: Model, *, batch_size: int = 1, max_length: int = 512, fuse: 
 
     Layers are joined as by `join_layers`, and decoding runs as a CUDA graph over a static cache. The graph for
     `batch_size` sequences of up to `max_length` tokens is made now, and any other when it is first needed.
-    `fuse` compiles the norms and the rotary embedding with `torch.compile`, which takes some seconds.
+    `fuse` compiles norms, routers and the rotary embedding with `torch.compile`, which takes some seconds.
     """
     target: Any = getattr(model, "get_base_model", lambda: model)()  # below peft's wrapper
     _check(target)
