@@ -56,12 +56,31 @@ DEPTHS = (
 
 # What the general rules get wrong.
 ZAMBA = {"attention_hidden_size": 256, "attention_head_dim": 128, "kv_channels": 128}
+GLOBAL = {"hidden_size_global": 128}
+ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [12, 10, 10]}
+DOTS = {"shared_experts_intermediate_size": 64, "index_n_heads": 2, "per_layer_config": {}, "head_dim": 64}
+QWEN4 = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 64, "indexer_budget": 8}
+QWEN4 |= {"indexer_compress_ratio": 2, "hc_lowrank": 32}
 SPECIAL = {
+    "blt": {"encoder_hash_byte_group_vocab": 128, "encoder_config": GLOBAL, "decoder_config": GLOBAL},
+    "cohere_compass_text": {"rope_parameters": {"full_attention": ROPE, "sliding_attention": ROPE}},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}, "ffn_config": {"ffn_hidden_size": 128}},
+    "dots3_note": {
+        "text_config": DOTS,
+        "vision_config": {"adapter_in_dim": 128, "adapter_out_dim": 128, "per_layer_config": {}},
+        "audio_config": {"adapter_input_size": 128, "adapter_out_dim": 128, "downsample_hidden_size": 32},
+    },
+    "dots3_note_text": DOTS,
     "falcon_h1": {"mamba_d_ssm": 256},
+    "gemma4_text": {"enable_moe_block": True, "top_k_experts": 2},
+    "kolibri1_1": {"index_num_heads": 1, "index_layers": None, "kv_source_layers": None},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
     "mamba2": {"num_heads": 4},
     "mimo_v2_flash": {"num_key_value_heads": 1},
+    "musicgen": {"num_codebooks": 1},
+    "musicgen_melody": {"num_codebooks": 1},
+    "qwen4_exp": {"text_config": QWEN4},
+    "qwen4_exp_text": QWEN4,
     "reformer": {"is_decoder": True, "axial_pos_embds_dim": [64, 64], "attn_layers": ["local", "local"]},
     "xmod": {"default_language": "en_XX"},
     "zamba": {**ZAMBA, "num_hidden_layers": 3, "layers_block_type": ["linear_attention", "hybrid", "hybrid"]},
@@ -95,13 +114,20 @@ def shrunk(config, depth):
 def reference_model(model_type, folder):
     """transformers' own model, as it loads it from a file."""
     kind = transformers.CONFIG_MAPPING[model_type]
-    config = kind(**{**shrunk(kind(), 2), **SPECIAL.get(model_type, {})})
+    model_class = getattr(transformers, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[model_type])
+    build = transformers.AutoModelForCausalLM.from_config
+    if model_type.startswith("musicgen"):  # its causal model is only the decoder
+        kind, build = model_class.config_class, model_class._from_config
+    arguments = shrunk(kind(), 2)
+    for key, value in SPECIAL.get(model_type, {}).items():
+        arguments[key] = arguments[key] | value if isinstance(arguments.get(key), dict) else value
+    config = kind(**arguments)
     with torch.device("meta"):
-        size = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config)).num_parameters()
+        size = build(copy.deepcopy(config)).num_parameters()
     if size > MAX_PARAMETERS:
         raise MemoryError(f"it still has {size} parameters")
     torch.manual_seed(0)
-    built = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    built = build(config, dtype=torch.bfloat16)
     built.save_pretrained(folder)
     model = type(built).from_pretrained(folder, dtype=torch.bfloat16)
     if not logits(model).isfinite().all():
@@ -134,9 +160,9 @@ def dequantized_moe(x, gate_up, down, ids, shares, *, activation, gate_up_bias, 
         raise TypeError(f"the kernels would refuse {x.dtype} {list(x.shape)}, with ids {list(ids.shape)}")
     total = torch.zeros_like(x, dtype=torch.float32)
     for at in range(len(down)):
-        first, second = (0 if bias is None else bias[at] for bias in (gate_up_bias, down_bias))
-        sums = x.float() @ dense_form(gate_up[at], x.dtype).float().T + first
-        rows = GATES[activation](*sums.chunk(2, -1)) @ dense_form(down[at], x.dtype).float().T + second
+        first, second = (None if bias is None else bias[at] for bias in (gate_up_bias, down_bias))
+        sums = torch.nn.functional.linear(x, dense_form(gate_up[at], x.dtype), first)
+        rows = torch.nn.functional.linear(GATES[activation](*sums.chunk(2, -1)), dense_form(down[at], x.dtype), second)
         total += rows * (shares * (ids == at)).sum(-1, keepdim=True)
     return total.to(x.dtype) if out is None else out.copy_(total)
 
@@ -162,17 +188,27 @@ def differ(found, expected):
     return not (found - expected).norm() <= 0.02 * expected.norm()
 
 
+def experts_differ(ours, theirs):
+    """Tiny experts add little to the logits, so they meet their model's own loop, on inputs that reach any clamp."""
+    count, hidden, _ = ours.filing.sizes
+    x, (shares, ids) = 16 * torch.randn(8, hidden).bfloat16(), torch.rand(8, count).bfloat16().topk(1)
+    return differ(ours(x, ids, shares).float(), type(theirs).forward.__wrapped__(theirs, x, ids, shares).float())
+
+
 def round_trip(dense, kind, folder):
     """The outcome, and its details."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         model = wl.quantize_model(copy.deepcopy(dense), kind, progress=False)
-    if differ(found := logits(model), logits(with_values_of(model, copy.deepcopy(dense)))):
+    reference = with_values_of(model, copy.deepcopy(dense))
+    ours = [name for name, module in model.named_modules() if isinstance(module, Experts)]
+    if any(experts_differ(model.get_submodule(name), reference.get_submodule(name)) for name in ours):
+        return "wrong", f"{kind}, in its experts"
+    if differ(found := logits(model), logits(reference)):
         return "wrong", f"{kind}, once quantised"
     model.save_pretrained(folder)
     if not torch.equal(logits(wl.from_pretrained(folder)), found):
         return "wrong", f"{kind}, once reloaded"
-    ours = [name for name, module in model.named_modules() if isinstance(module, Experts)]
     left = [name for name, own in model.named_parameters() if own.ndim > 1 and name.rpartition(".")[0] not in ours]
     if not any("experts" in name for name in left):
         return "pass, experts too" if ours else "pass", ""

@@ -5,22 +5,31 @@ import copy
 import multiprocessing
 import re
 import tempfile
+import time
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig
+from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig
 
 import warploom as wl
+from warploom.quant.kinds import KINDS
 
 SIZES = {"hidden_size": 2048, "intermediate_size": 8192, "num_key_value_heads": 8, "vocab_size": 32000}
+MIXTURES = {  # as Qwen3-30B-A3B and gpt-oss-20b, with fewer experts and words
+    "qwen3_moe": {"hidden_size": 2048, "moe_intermediate_size": 768, "num_experts": 32, "vocab_size": 32000},
+    "gpt_oss": {"num_local_experts": 8, "vocab_size": 8000},
+}
 
 
-def write(kind, blocks, folder):
-    """A Llama with one random block, repeated."""
-    model = AutoModelForCausalLM.from_config(LlamaConfig(num_hidden_layers=1, **SIZES), dtype=torch.bfloat16)
-    layers = wl.quantize_model(model, kind).model.layers
+def write(family, kind, blocks, folder):
+    """A model with one random block, repeated."""
+    config = AutoConfig.for_model(family, num_hidden_layers=1, **MIXTURES.get(family, SIZES))
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    layers = wl.quantize_model(model, kind, skip="self_attn" if family == "gpt_oss" else ()).model.layers
     layers.extend(copy.deepcopy(layers[0]) for _ in range(blocks - 1))
     model.config.num_hidden_layers = blocks
+    if family == "gpt_oss":
+        model.config.layer_types *= blocks
     model.save_pretrained(folder)
 
 
@@ -30,12 +39,15 @@ def resident(key):
 
 def measure(folder, small):
     wl.from_pretrained(small)  # so that imports are not counted
-    before = resident("VmRSS")
+    before, start = resident("VmRSS"), time.perf_counter()
     model = wl.from_pretrained(folder)
+    seconds = time.perf_counter() - start
     for own in model.parameters():
         own.max()  # 16-bit tensors are mapped, and count only once they are read
     peak, size = resident("VmHWM") - before, sum(file.stat().st_size for file in Path(folder).glob("*.safetensors"))
-    print(f"a checkpoint of {size / 1e6:.0f} MB peaks at {peak / 1e6:.0f} MB: {peak / size:.2f}x")
+    held = sum(own.nbytes for own in (*model.parameters(), *model.buffers()))
+    print(f"a checkpoint of {size / 1e6:.0f} MB loads in {seconds:.0f} s, is held in {held / size:.3f}x, ", end="")
+    print(f"and peaks at {peak / 1e6:.0f} MB: {peak / size:.2f}x")
 
 
 def in_a_new_process(function, *arguments):
@@ -46,11 +58,13 @@ def in_a_new_process(function, *arguments):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("source", help="a checkpoint's folder, or int4 or fp8 for a random model of 1.1B parameters")
-    source = parser.parse_args().source
+    parser.add_argument("source", help="a checkpoint's folder, or a kind of weight for a random model")
+    parser.add_argument("--family", choices=["llama", *MIXTURES], default="llama", help="that of the random model")
+    parser.add_argument("--blocks", type=int, default=16, help="its depth")
+    options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        if source in ("int4", "fp8"):
-            write(source, 16, source := f"{scratch}/model")
+        if (source := options.source) in KINDS:
+            in_a_new_process(write, options.family, source, options.blocks, source := f"{scratch}/model")
         config = LlamaConfig(hidden_size=64, intermediate_size=64, num_hidden_layers=1, vocab_size=8)
         wl.quantize_model(AutoModelForCausalLM.from_config(config), "int4").save_pretrained(f"{scratch}/small")
         in_a_new_process(measure, source, f"{scratch}/small")

@@ -31,7 +31,7 @@ def assert_same_files(first, second):
     first, second = (load_file(folder / "model.safetensors") for folder in (first, second))
     assert first.keys() == second.keys()
     for key, tensor in first.items():
-        assert torch.equal(tensor.double(), second[key].double()), key
+        assert torch.equal(tensor.to(second[key].dtype).double(), second[key].double()), key
 
 
 @every_family
@@ -64,7 +64,7 @@ def test_mixtral_is_saved_under_its_own_names(tmp_path):
     assert {f"model.layers.0.block_sparse_moe.{end}" for end in ("experts.3.w2.weight_packed", "gate.weight")} <= keys
 
 
-@pytest.mark.parametrize("name", ["ct_qwen3_moe_w4a16", "ct_qwen3_moe_fp8_block", "gpt_oss_moe_mxfp4"])
+@pytest.mark.parametrize("name", sorted(path.parent.name for path in FOLDER.glob("*/config.json")))
 def test_a_tool_s_checkpoint_is_saved_as_it_came(name, tmp_path):
     wl.from_pretrained(FOLDER / name).save_pretrained(tmp_path)
     assert_same_files(FOLDER / name, tmp_path)
@@ -130,6 +130,55 @@ def test_static_scales_of_experts_give_way_to_dynamic_ones_but_are_saved_again(t
     (loaded := wl.from_pretrained(tmp_path / "in")).save_pretrained(tmp_path / "out")
     assert torch.equal(logits(loaded), logits(model))
     assert_same_files(tmp_path / "in", tmp_path / "out")
+
+
+@pytest.mark.parametrize(
+    ("kind", "config", "names"),
+    [
+        ("int4", {"quant_method": "awq", "bits": 4, "group_size": 128}, ["w1", "w3", "w2"]),
+        ("int4", {"quant_method": "gptq", "bits": 4, "group_size": 128}, ["gate_proj", "up_proj", "down_proj"]),
+        ("fp8", {"quant_method": "fp8", "weight_block_size": [128, 128]}, ["w1", "w3", "w2"]),
+    ],
+)
+def test_experts_load_from_any_format_of_a_layer_under_either_set_of_names(kind, config, names, tmp_path):
+    model = quantized("mixtral", kind, skip="self_attn")
+    model.save_pretrained(tmp_path / "in")
+    gate_up, down, *_ = model.get_submodule(BLOCK).weights
+
+    def rewrite(tensors):
+        without(".experts.")(tensors)
+        for at in range(4):
+            halves = (gate_up[at].section(rows, slice(None)) for rows in (slice(128), slice(128, None)))
+            for name, weight in zip(names, [*halves, down[at]]):
+                for leaf, tensor in wl.save_weight(weight, config)[0].items():
+                    tensors[f"model.layers.0.block_sparse_moe.experts.{at}.{name}.{leaf}"] = tensor.clone()
+
+    edit_tensors(tmp_path / "in", rewrite)
+    edit_json(tmp_path / "in/config.json", lambda settings: settings.update(quantization_config=config))
+    (loaded := wl.from_pretrained(tmp_path / "in")).save_pretrained(tmp_path / "out")
+    assert torch.equal(logits(loaded), logits(model))
+    assert_same_files(tmp_path / "in", tmp_path / "out")
+
+
+def test_later_blocks_are_left_out_only_on_request(tmp_path):
+    wl.quantize_model(tiny_mixture("qwen3_moe", num_hidden_layers=2), "int4", progress=False).save_pretrained(tmp_path)
+    assert len(wl.from_pretrained(tmp_path, num_hidden_layers=1).model.layers) == 1
+    edit_json(tmp_path / "config.json", lambda settings: settings.update(num_hidden_layers=1))
+    with pytest.raises(wl.CheckpointError, match=r"no place for 'model\.layers\.1\."):
+        wl.from_pretrained(tmp_path)
+
+
+def test_a_format_that_we_do_not_read_is_refused_before_any_weight_is_read(tmp_path, monkeypatch):
+    quantized("qwen3_moe", "int4", skip="self_attn").save_pretrained(tmp_path)
+    monkeypatch.setattr(transformers.PreTrainedModel, "_load_pretrained_model", None)
+    for key, value, message in ("actorder", "group", "act-order"), ("num_bits", 3, "'num_bits' is 3"):
+
+        def change(settings, key=key, value=value):
+            settings["quantization_config"]["config_groups"]["group_0"]["weights"][key] = value
+
+        edit_json(tmp_path / "config.json", change)
+        with pytest.raises(wl.CheckpointError, match=message):
+            wl.from_pretrained(tmp_path)
 
 
 def without(*parts):

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 import torch
-from checkpoints import NAMES, read_layer
+from checkpoints import FOLDER, NAMES, read_layer
 from safetensors.torch import load_file
 from tiny_models import TOKENS, edit_json, edit_tensors, logits, tiny_llama
 
@@ -193,6 +193,11 @@ def test_scales_for_other_engines_are_saved_again(tmp_path):
     from_pretrained(tmp_path / "first").save_pretrained(tmp_path / "second")
     saved = load_file(tmp_path / "second/model.safetensors")
     assert [saved[key].item() for key in keys] == [0.25] * 3
+
+
+def test_modelopt_s_own_settings_are_saved_again(tmp_path):
+    from_pretrained(folder := FOLDER / "modelopt_llama_nvfp4").save_pretrained(tmp_path)
+    assert (tmp_path / "hf_quant_config.json").read_bytes() == (folder / "hf_quant_config.json").read_bytes()
 
 
 def test_an_old_modelopt_folder_is_never_taken_for_a_dense_one(tmp_path):

@@ -8,7 +8,10 @@ from safetensors.torch import load_file
 from tiny_models import FAMILIES, TOKENS, logits, reference_gated_linear, reference_linear, tiny_llama, tiny_mixture
 
 import warploom as wl
+from warploom.nn.experts import Experts
+from warploom.nn.filing import LAYER_NAMES, Apart, Sizes
 from warploom.ops import api
+from warploom.quant.config import Scheme
 from warploom.runtime.modes import PRECOMPILING, setting
 
 GPU = pytest.param("cuda", marks=pytest.mark.gpu)
@@ -150,3 +153,16 @@ def test_a_model_with_experts_generates_the_same_as_a_graph(family, kind):
     model = converted(tiny_mixture(family), kind).cuda()
     expected = generated(model)
     assert not differ(generated(wl.speed_up(model, max_length=16, fuse=False)), expected)
+
+
+@pytest.mark.parametrize("device", ["cpu", GPU])
+def test_gate_and_up_of_an_nvfp4_expert_keep_their_own_global_scales(device):
+    scheme, names, tensors = Scheme("modelopt-nvfp4", 16, symmetric=True), LAYER_NAMES[0], {}
+    for name, power in zip(names, (-4, -7, -7)):
+        tensors[f"0.{name}.weight"] = torch.full([128, 64], 0x22, dtype=torch.uint8)  # ones
+        tensors[f"0.{name}.weight_scale"] = torch.ones(128, 8).to(torch.float8_e4m3fn)
+        tensors[f"0.{name}.weight_scale_2"] = torch.tensor(2.0**power)
+    filing = Apart(Sizes(1, 128, 128), False, names, (scheme, scheme))
+    experts, x = Experts(filing.read(tensors), "silu", filing).to(device), torch.ones(1, 128, device=device).bfloat16()
+    with wl.simulate("sm_90a"):
+        assert (experts(x, x.new_zeros(1, 1, dtype=torch.int64), x[:, :1]) == 8).all()  # silu(8) * 1

@@ -11,6 +11,7 @@ from tiny_models import tiny_llama
 
 import warploom as wl
 from warploom.quant.fp4 import nearest_codes
+from warploom.quant.quantizers import quantize_symmetric
 
 # The relative error that each has on normally distributed values.
 ERRORS = {
@@ -64,6 +65,16 @@ def test_the_smallest_and_largest_values_stay_finite(kind, size):
 def test_a_weight_takes_no_more_memory_than_its_checkpoint(kind):
     weight = wl.quantize(torch.randn(64, 2048), kind)
     assert weight.nbytes <= 1.05 * sum(tensor.nbytes for tensor in wl.save_weight(weight)[0].values())
+
+
+@pytest.mark.parametrize("kind", ["int4", "int8"])
+def test_symmetric_integers_are_about_as_near_as_those_with_zero_points(kind):
+    torch.manual_seed(0)
+    matrix = torch.randn(64, 512)
+    matrix[3] = 0
+    weight = quantize_symmetric(matrix, kind, 128)
+    assert (weight.unpack().zeros == 1 << weight.bits - 1).all() and not values(weight)[3].any()
+    assert (values(weight) - matrix).norm() < 1.1 * (values(wl.quantize(matrix, kind)) - matrix).norm()
 
 
 def test_ties_round_to_even():

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import re
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -12,8 +11,8 @@ from torch import Tensor, nn
 
 from warploom import ops
 from warploom.errors import ArgumentError, ArgumentTypeError
+from warploom.nn.describing import description
 from warploom.nn.experts import Experts
-from warploom.nn.filing import Apart, Blocks
 from warploom.nn.gating import GatedForward
 from warploom.nn.joining import join_quantized
 from warploom.nn.linear import Linear
@@ -24,7 +23,6 @@ from warploom.quant import Weight, quantize
 from warploom.quant.config import names_module
 from warploom.quant.int4 import STEPS, WHOLE_ROW
 from warploom.quant.quantizers import GROUPED, check_recipe
-from warploom.quant.writers import describe
 
 _HALVES = {torch.float16, torch.bfloat16}
 
@@ -85,7 +83,11 @@ def quantize_model(
     weights: dict[tuple[Tensor, bool], Weight] = {}  # layers that shared a weight go on sharing it
     quantized: dict[Any, Linear] = {}  # by layer, as one may go by several names
     experts: dict[str, Experts] = {}
-    names = _expert_layer_names(model, kind, layers, mixtures) if mixtures else None
+    names = None  # for gpt-oss's own files, which hold no other quantised layers
+    if mixtures and (layers or kind != "mxfp4" or not _fit_gpt_oss_files(mixtures.values())):
+        from warploom.nn.naming import expert_layer_names
+
+        names = expert_layer_names(model)
     for name in with_progress([*layers, *mixtures], f"Quantising to {kind}", progress):
         try:
             if name in mixtures:
@@ -106,7 +108,7 @@ def quantize_model(
     if config is not None and hasattr(config, "save_pretrained"):
         from warploom.nn.naming import mark_quantized
 
-        config.quantization_config = _description(model, widths)
+        config.quantization_config = description(model, widths)
         mark_quantized(model, layers)
         if unties_head:
             config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
@@ -187,37 +189,8 @@ def _mixtures(model: nn.Module, skip: list[str]) -> dict[str, Mixture]:
     return {name: each for name, each in found.items() if isinstance(each, Mixture)}
 
 
-def _expert_layer_names(
-    model: nn.Module, kind: str, layers: dict[str, Any], mixtures: dict[str, Mixture]
-) -> tuple[str, str, str] | None:
-    """None if gpt-oss's own format will do, which holds no other quantised layers."""
-    from warploom.nn.naming import expert_layer_names
-
-    filings = [mixture.filing for mixture in mixtures.values()]
-    in_blocks = all(each.interleaved and not any(k % 32 for k in each.sizes[1:]) for each in filings)
-    return None if kind == "mxfp4" and in_blocks and not layers else expert_layer_names(model)
-
-
-def _description(model: nn.Module, widths: set[int]) -> dict[str, Any]:
-    """The `quantization_config` of a model that was just quantised."""
-    schemes, ignore, choosing = {}, [], routers(model)  # to other tools, routers and experts are linear layers
-    for name, module in model.named_modules(remove_duplicate=False):
-        filing, inside = getattr(module, "filing", None), rf"re:{re.escape(name)}\.\d+\."
-        if isinstance(filing, Apart):
-            of_layers: Any = filing.schemes[:1] + filing.schemes
-            schemes |= {f"{inside}{layer}$": scheme for layer, scheme in zip(filing.names, of_layers)}
-        elif isinstance(module, Linear) and module.scheme:
-            schemes[name] = module.scheme
-        elif (
-            isinstance(module, nn.Linear)
-            or name in choosing
-            or (holds_experts(module) and not isinstance(filing, Blocks))
-        ):
-            ignore.append(name)
-    if not schemes:
-        return {"quant_method": "mxfp4", "modules_to_not_convert": ignore}
-    blocks = [name for name in ignore if holds_experts(model.get_submodule(name))]
-    return describe(schemes, widths, [*ignore, *(rf"re:{re.escape(name)}\." for name in blocks)])
+def _fit_gpt_oss_files(mixtures: Iterable[Mixture]) -> bool:
+    return all(each.filing.interleaved and not any(k % 32 for k in each.filing.sizes[1:]) for each in mixtures)
 
 
 def _warn_of_other_matrices(model: nn.Module, skip: list[str], known: set[Any]) -> None:

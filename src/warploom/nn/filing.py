@@ -168,7 +168,7 @@ class Apart(Filing):
             if bias is not None and not self.has_bias:
                 raise CheckpointError(f"tensor '{name}.bias' has no place in experts without biases")
             self.calibration.update({f"{name}.{leaf}": tensor.clone() for leaf, tensor in others.items()})
-            return widened(weight, *units), None if bias is None else pad_to_multiples(bias[None], 1, units[0])[0]
+            return _widened(weight, *units), None if bias is None else pad_to_multiples(bias[None], 1, units[0])[0]
 
         def gate_up(at: int) -> tuple[Any, Any]:
             halves = (layer(f"{at}.{name}", self.schemes[0], (width, hidden), unit, 1) for name in self.names[:2])
@@ -214,7 +214,7 @@ def section(weight: Weight, rows: slice, columns: slice) -> Weight:
     return weight.section(rows, columns)
 
 
-def widened(weight: Weight, rows: int, columns: int) -> Weight:
+def _widened(weight: Weight, rows: int, columns: int) -> Weight:
     """With zeros appended, up to multiples of `rows` and `columns`."""
     if isinstance(weight, Tensor):
         return pad_to_multiples(weight, rows, columns)

@@ -9,6 +9,7 @@ from transformers.utils import cached_file
 from warploom.errors import CheckpointError
 from warploom.quant.config import merged, plain_keys, quant_method
 
+MODELOPT_SETTINGS = "hf_quant_config.json"
 _SETTINGS = ("quantize_config.json", "quant_config.json")
 _READ_BY_TRANSFORMERS = ("config.json", "generation_config.json", "*.index.json")
 
@@ -36,7 +37,7 @@ class Folder:
             or getattr(config, "compression_config", None)
         )
         settings = settings and _with_method(settings)
-        if not settings and (path := self.find("hf_quant_config.json")):
+        if not settings and (path := self.find(MODELOPT_SETTINGS)):
             if (described := _read(path).get("quantization", {})).get("quant_algo"):
                 return {**described, "quant_method": "modelopt"}
         if settings and settings["quant_method"] != "gptq":

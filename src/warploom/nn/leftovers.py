@@ -49,11 +49,8 @@ def refuse_leftovers(model: Any, keys: Iterable[str], ignore: Collection[str], s
     has_draft_blocks = bool(getattr(model.config.get_text_config(), "num_nextn_predict_layers", 0))
 
     def may_matter(key: str) -> bool:
-        owner, inside = key, 0
-        while owner not in modules:
-            owner, inside = owner.rpartition(".")[0], inside + 1
-        another_head = owner == "" and inside > 1
-        later_block = isinstance(modules[owner], nn.ModuleList) and (shortened or has_draft_blocks)
+        another_head = _owner(modules, key) == "" and "." in key
+        later_block = is_in_later_block(modules, key) and (shortened or has_draft_blocks)
         return not (another_head or later_block or _HARMLESS.search(key) or names_module(ignore, key))
 
     if found := sorted(filter(may_matter, keys)):
@@ -62,6 +59,17 @@ def refuse_leftovers(model: Any, keys: Iterable[str], ignore: Collection[str], s
             f"{type(model).__name__} has no place for {', '.join(map(repr, found[:4]))}{more}, and may give wrong "
             "answers without them. If they do not matter, name them in `ignore_tensors`"
         )
+
+
+def is_in_later_block(modules: Mapping[str, nn.Module], key: str) -> bool:
+    """Whether a key that the model lacks lies past the end of a list of blocks."""
+    return isinstance(modules[_owner(modules, key)], nn.ModuleList)
+
+
+def _owner(modules: Mapping[str, nn.Module], key: str) -> str:
+    while key not in modules:
+        key = key.rpartition(".")[0]
+    return key
 
 
 def _is_activation(module: nn.Module) -> bool:

@@ -11,10 +11,12 @@ from torch.nn import functional
 
 from warploom.errors import ArgumentError
 from warploom.nn.experts import Experts
-from warploom.nn.filing import PROJECTIONS, Apart, Blocks, Fused, Sizes, Weights, stacked, widened
+from warploom.nn.filing import PROJECTIONS, Apart, Blocks, Fused, Sizes, Weights, stacked
 from warploom.quant import quantize
 from warploom.quant.fp8 import BLOCK
+from warploom.quant.int4 import WHOLE_ROW
 from warploom.quant.packing import TILE_N, pad_to_multiples
+from warploom.quant.quantizers import GROUPED, quantize_symmetric
 from warploom.quant.writers import default_scheme
 
 _INTERFACE = "transformers.integrations.moe"
@@ -68,11 +70,16 @@ class Mixture(NamedTuple):
         def halves(rows: Any) -> Tensor:
             return torch.cat([pad_to_multiples(half, unit, 1) for half in rows.chunk(2)])
 
-        first = stacked([quantize(halves(gate_up[at]), kind, group_sizes[hidden]) for at in range(len(down))])
-        matrices: Any = (widened(down[at], 1, unit) for at in range(len(down)))
-        second = stacked([quantize(matrix, kind, group_sizes[width]) for matrix in matrices])
+        # Other tools read experts only without zero points. A scheme for whole rows would then be of another kind.
+        symmetric = kind in GROUPED and WHOLE_ROW not in (group_sizes[hidden], group_sizes[width])
+        rounded = quantize_symmetric if symmetric else quantize
+        first = stacked([rounded(halves(gate_up[at]), kind, group_sizes[hidden]) for at in range(len(down))])
+        second = stacked(
+            [rounded(pad_to_multiples(down[at], 1, unit), kind, group_sizes[width]) for at in range(len(down))]
+        )
         first_bias = None if first_bias is None else halves(first_bias.detach().T).T.contiguous()
-        schemes, own = (default_scheme(first[0]), default_scheme(second[0])), self.filing
+        schemes: Any = tuple(default_scheme(each.first, symmetric) for each in (first, second))
+        own = self.filing
         filing = Blocks(**vars(own)) if names is None else Apart(own.sizes, own.has_bias, names, schemes)
         return Experts(Weights(first, second, first_bias, second_bias), self.activation, filing)
 

@@ -4,6 +4,7 @@ import os
 import tempfile
 import weakref
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -52,7 +53,7 @@ def _load(source: str, ignore: list[str], options: dict[str, Any]) -> Any:
     from transformers import AutoConfig
 
     from warploom.nn import staging
-    from warploom.nn.folders import Folder
+    from warploom.nn.folders import MODELOPT_SETTINGS, Folder
 
     folder = Folder(source, {key: options[key] for key in _HUB_OPTIONS if key in options})
     dtype = options.pop("dtype", None) or options.pop("torch_dtype", None)
@@ -82,7 +83,15 @@ def _load(source: str, ignore: list[str], options: dict[str, Any]) -> Any:
     if quantization is None:
         return convert_model(model)
     vars(model.config).pop("transformers_weights", None)
+    if quantization["quant_method"] == "modelopt" and (path := folder.find(MODELOPT_SETTINGS)):
+        vars(model)["save_pretrained"] = partial(_save_with_file, model, path.name, path.read_bytes())
     return join_quantized(staging.finish(model, quantization, options.get("offload_folder")))
+
+
+def _save_with_file(model: Any, name: str, content: bytes, save_directory: Any, *args: Any, **options: Any) -> None:
+    """Some engines know a ModelOpt checkpoint only by its own file of settings."""
+    type(model).save_pretrained(model, save_directory, *args, **options)
+    Path(save_directory, name).write_bytes(content)
 
 
 def _model_class(config: Any, trust_remote_code: bool | None) -> Any:

@@ -21,7 +21,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from warploom.errors import CheckpointError
 from warploom.nn.experts import Experts, VisitingExperts
 from warploom.nn.filing import LAYER_NAMES, Apart, Blocks, Filing, Fused, Weights
-from warploom.nn.leftovers import make_room
+from warploom.nn.leftovers import is_in_later_block, make_room
 from warploom.nn.linear import Linear, VisitingLinear
 from warploom.nn.mixtures import holds_experts, recognised
 from warploom.nn.naming import EXPERT_LAYER, mark_quantized, renamer
@@ -162,11 +162,12 @@ class _Stager(HfQuantizer):
         stored = _by_block(stored, {name for name, module in modules.items() if holds_experts(module)})
         unused = self.unused = list(model._keys_to_ignore_on_load_unexpected or ())  # such as a draft model's layers
         self.optional = list(model._keys_to_ignore_on_load_missing or ())
-        quantized = {
-            name: each
-            for name, each in stored.items()
-            if each.is_quantized and (name in modules or not any(re.search(pattern, f"{name}.") for pattern in unused))
-        }
+
+        def is_wanted(name: str) -> bool:
+            left_out = is_in_later_block(modules, name) or any(re.search(each, f"{name}.") for each in unused)
+            return name in modules or not left_out
+
+        quantized = {name: each for name, each in stored.items() if each.is_quantized and is_wanted(name)}
         _untie(model, quantized, stored)
         for name, each in quantized.items():
             with naming(each.files):

@@ -46,6 +46,7 @@ class Scheme:
     bits: int = 4  # of integers
     activations: str = ""  # their scale: "token", "static" or for MXFP4 "block". With none they keep 16 bits
     per_tensor: bool = False  # all rows have one scale
+    lists_groups: bool = True  # GPTQ's `g_idx` is written even if the groups are in order
 
     @property
     def kind(self) -> str:
@@ -158,7 +159,7 @@ def _auto_round(config: Config, names: Names) -> Scheme | None:
     layouts = {"auto_round:auto_gptq": "gptq", "auto_round:auto_awq": "awq"}
     layout = layouts[_setting(config, "packing_format", allowed=layouts)]
     bits = _setting(config, "bits", allowed=[4, 8] if layout == "gptq" else [4])
-    return Scheme(layout, _group_size(config, "group_size"), _flag(config, "sym"), bits=bits)
+    return Scheme(layout, _group_size(config, "group_size"), _flag(config, "sym"), bits=bits, lists_groups=False)
 
 
 def _fp8(config: Config, names: Names) -> Scheme | None:

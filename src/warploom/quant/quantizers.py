@@ -31,11 +31,30 @@ def quantize(weight: Tensor, kind: str, group_size: int = 128) -> Any:
     "fp8_rowwise", "int8_rowwise", "fp8_weight_only" and "int8_weight_only" give each row one.
     """
     check_recipe(kind, group_size)
+    if isinstance(weight, Tensor) and weight.ndim == 3 and weight.numel():
+        return StackedWeight([quantize(expert, kind, group_size) for expert in weight])
+    weight = _checked(weight)
+    if kind in GROUPED:
+        return _to_integers(weight, group_size, KINDS[kind].bits)
+    return _to_fp8(weight) if kind == "fp8" else KINDS[kind].quantize(weight, kind)
+
+
+def quantize_symmetric(weight: Tensor, kind: str, group_size: int) -> IntegerWeight:
+    """Integers whose zero point is the middle code. A scale's sign gives the largest size the lowest code."""
+    weight, bits = _checked(weight), KINDS[kind].bits
+    groups, middle = _as_groups(weight, group_size), 1 << bits - 1
+    low, high = groups.aminmax(dim=-1)
+    exact = torch.where(high > -low, high, low) / -middle
+    scales = _stored_scales(exact.abs(), weight.dtype).copysign(exact.sign().to(torch.int8))
+    codes = groups.div_(scales[..., None]).round_().add_(middle).clamp_(0, 2 * middle - 1).to(torch.uint8)
+    zeros = torch.full_like(scales, middle, dtype=torch.uint8)
+    return Int4Codes(codes.flatten(1)[:, : weight.shape[1]], scales, zeros, group_size, bits=bits).pack()
+
+
+def _checked(weight: Tensor) -> Tensor:
     if not isinstance(weight, Tensor) or weight.dtype not in _DENSE:
         found = weight.dtype if isinstance(weight, Tensor) else type(weight).__name__
         raise ArgumentTypeError(f"weight must be a floating-point tensor of at least 16 bits, not {found}")
-    if weight.ndim == 3 and weight.numel():
-        return StackedWeight([quantize(expert, kind, group_size) for expert in weight])
     if weight.ndim != 2 or weight.numel() == 0:
         raise ArgumentError(
             f"weight must be a non-empty matrix [N, K], or experts [E, N, K], but its shape is {list(weight.shape)}"
@@ -45,9 +64,7 @@ def quantize(weight: Tensor, kind: str, group_size: int = 128) -> Any:
     weight = weight.detach()
     if not torch.stack(weight.aminmax()).isfinite().all():
         raise ArgumentError("weight holds NaN or infinity")
-    if kind in GROUPED:
-        return _to_integers(weight, group_size, KINDS[kind].bits)
-    return _to_fp8(weight) if kind == "fp8" else KINDS[kind].quantize(weight, kind)
+    return weight
 
 
 def check_recipe(kind: str, group_size: int) -> None:
@@ -61,18 +78,24 @@ def check_recipe(kind: str, group_size: int) -> None:
         raise ArgumentError(f"the group_size of {kind!r} is always {own}, so it cannot be {group_size!r}")
 
 
-def _to_integers(weight: Tensor, group_size: int, bits: int) -> IntegerWeight:
-    (n, k), top = weight.shape, (1 << bits) - 1
+def _as_groups(weight: Tensor, group_size: int) -> Tensor:
+    """An fp32 copy [N, groups, their size]."""
+    n, k = weight.shape
     width = k if group_size == WHOLE_ROW else min(group_size, k)
-    groups = pad_to_multiples(weight.to(torch.float32, copy=True), 1, width).reshape(n, -1, width)
-    low, high = groups.amin(-1).clamp(max=0), groups.amax(-1).clamp(min=0)  # a zero point is a code, so 0 is in range
+    return pad_to_multiples(weight.to(torch.float32, copy=True), 1, width).reshape(n, -1, width)
 
-    # Codes are chosen for the scale as stored, and rounding it up keeps both ends of the range within reach.
-    exact = high / top - low / top
-    scales = exact.to(torch.float16 if weight.dtype == torch.float16 else torch.bfloat16)
+
+def _stored_scales(exact: Tensor, dtype: torch.dtype) -> Tensor:
+    """Codes are chosen for the scale as stored, and rounding it up keeps both ends of the range within reach."""
+    scales = exact.to(torch.float16 if dtype == torch.float16 else torch.bfloat16)
     scales = torch.where(scales < exact, scales.nextafter(torch.full_like(scales, torch.inf)), scales)
-    scales = scales.masked_fill(scales == 0, 1)
+    return scales.masked_fill(scales == 0, 1)
 
+
+def _to_integers(weight: Tensor, group_size: int, bits: int) -> IntegerWeight:
+    groups, k, top = _as_groups(weight, group_size), weight.shape[1], (1 << bits) - 1
+    low, high = groups.amin(-1).clamp(max=0), groups.amax(-1).clamp(min=0)  # a zero point is a code, so 0 is in range
+    scales = _stored_scales(high / top - low / top, weight.dtype)
     zeros = (-low / scales).round().clamp(0, top)
     codes = groups.div_(scales[..., None]).round_().add_(zeros[..., None]).clamp_(0, top).to(torch.uint8)
     return Int4Codes(codes.flatten(1)[:, :k], scales, zeros.to(torch.uint8), group_size, bits=bits).pack()

@@ -27,11 +27,12 @@ def save_weight(
     return write(weight, layer_scheme(config, name)), config
 
 
-def default_scheme(weight: QuantizedWeight) -> Scheme:
+def default_scheme(weight: QuantizedWeight, symmetric: bool = False) -> Scheme:
+    """Integers are saved with their zero points, unless they are known to be `symmetric`."""
     if isinstance(weight, Fp8Weight):
         return Scheme("float-quantized")
     if isinstance(weight, IntegerWeight):
-        return Scheme("pack-quantized", weight.group_size, reordered=weight.columns is not None, bits=weight.bits)
+        return Scheme("pack-quantized", weight.group_size, symmetric, weight.columns is not None, weight.bits)
     return weight.scheme
 
 
@@ -125,12 +126,12 @@ def _awq(plain: Int4Codes, scheme: Scheme) -> dict[str, Tensor]:
 
 def _gptq(plain: Int4Codes, scheme: Scheme) -> dict[str, Tensor]:
     zeros = pack_rows(plain.zeros.T, plain.bits)
+    listed = scheme.lists_groups or plain.groups is not None
     return {
         "qweight": pack_rows(plain.codes, plain.bits).T,
         "qzeros": zeros - GPTQ_V1_OFFSET[plain.bits] if scheme.layout == "gptq" else zeros,
         "scales": plain.scales.T,
-        "g_idx": plain.column_groups().int(),
-    }
+    } | ({"g_idx": plain.column_groups().int()} if listed else {})
 
 
 def _pack_quantized(plain: Int4Codes, scheme: Scheme) -> dict[str, Tensor]:
