@@ -46,9 +46,11 @@ TARGETS = {
         Target("sm_87", "nvidia", 32, 163 << 10, 16, _AMPERE, warps_per_sm=48, blocks_per_sm=16),
         Target("sm_89", "nvidia", 32, 99 << 10, 128, _ADA, warps_per_sm=48, blocks_per_sm=24),
         Target("sm_90a", "nvidia", 32, 227 << 10, 132, _BULK | {"wgmma", "setmaxnreg", "multicast"}),
-        Target("sm_100a", "nvidia", 32, 227 << 10, 148, _BLACKWELL),
+        Target("sm_100a", "nvidia", 32, 227 << 10, 148, _BLACKWELL | {"tcgen05_int8"}),
         Target("sm_103a", "nvidia", 32, 227 << 10, 148, _BLACKWELL),
-        Target("sm_110a", "nvidia", 32, 227 << 10, 20, _BLACKWELL, warps_per_sm=48, blocks_per_sm=24),
+        Target(
+            "sm_110a", "nvidia", 32, 227 << 10, 20, _BLACKWELL | {"tcgen05_int8"}, warps_per_sm=48, blocks_per_sm=24
+        ),
         Target("sm_120", "nvidia", 32, 99 << 10, 170, _BULK, warps_per_sm=48, blocks_per_sm=24),
         Target("sm_121", "nvidia", 32, 99 << 10, 48, _BULK, warps_per_sm=48, blocks_per_sm=24),
         Target("gfx90a", "amd", 64, 64 << 10, 104, _CDNA, warps_per_sm=32),

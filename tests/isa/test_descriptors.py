@@ -16,7 +16,7 @@ from warploom.isa import descriptors, tcgen05, wgmma
 from warploom.isa.mma import operand_a
 
 VENDOR = json.loads((Path(__file__).parents[1] / "data" / "isa" / "nvidia_descriptors.json").read_text())
-TYPES = {"f16": wl.float16, "bf16": wl.bfloat16, "e4m3": wl.float8_e4m3fn, "e5m2": wl.float8_e5m2}
+TYPES = {"f16": wl.float16, "bf16": wl.bfloat16, "e4m3": wl.float8_e4m3fn, "e5m2": wl.float8_e5m2, "s8": wl.int8}
 
 
 def addresses(bits, rows, element_bytes, k_major):
@@ -44,7 +44,7 @@ def test_descriptors_are_encoded_as_cute_does():
 
 def test_instruction_descriptors_are_cutes():
     entries = [entry for entry in VENDOR["tcgen05_instruction_descriptors"] if entry["a"] in TYPES]
-    entries = [entry for entry in entries if entry["d"] == "f32"]
+    entries = [entry for entry in entries if entry["d"] in ("f32", "s32") and entry["b"] in TYPES]
     assert len(entries) > 50
     for entry in entries:
         sides = (entry[f"{side}_major"] == "K" for side in "ab")

@@ -1,4 +1,4 @@
-"""Quantised products on tcgen05: packed weights unpacked into tensor memory, and FP4 on both sides."""
+"""Quantised products on tcgen05: packed weights decoded into tensor memory, and 4 or 8 bits on both sides."""
 
 import guards
 import pytest
@@ -8,8 +8,11 @@ from library import assert_matches, assert_sound, whole_int4
 import warploom as wl
 from warploom.compiler.banks import bank_conflicts
 from warploom.gemm.loops.block_scaled import BlockScaled
+from warploom.gemm.loops.rescaling import Rescaling
+from warploom.gemm.loops.tcgen05 import Tcgen05
 from warploom.gemm.loops.unpacking import Unpacking
 from warploom.quant.fp4 import E4M3, SIZES, Mxfp4Weight, Nvfp4Weight, nearest_codes
+from warploom.quant.rows import RowwiseWeight
 
 BRAIN = torch.bfloat16
 FP4 = "mxfp4", "nvfp4"
@@ -38,9 +41,9 @@ def rounded(x, kind, scale=2.0**-6):
     return (sizes[codes.int()] * scales).flatten(1)[:, : x.shape[1]].double()
 
 
-def run(simulation, loop, shape, x, weight, expected, instruction):
+def run(simulation, loop, shape, x, weight, expected, instruction, dtype=torch.float32):
     """`shape` is a tile's, and the schedule."""
-    plans = guards.Plans.of_linear(x, weight, guards.aligned_rows(*expected.shape, dtype=torch.float32, device="cpu"))
+    plans = guards.Plans.of_linear(x, weight, guards.aligned_rows(*expected.shape, dtype=dtype, device="cpu"))
     plan = next(p for p in plans.ranked if p.loop is loop and (*p.tiling[:2], p.schedule.__name__) == shape)
     assert_matches(plans.run(plan), expected)
     assert_sound(built := simulation.launched[-1], instruction)
@@ -64,6 +67,52 @@ def test_each_kind_of_block_scaled_tile(simulation, kind, shape):
     weight = asking(wl.quantize(torch.randn(264, 1160) * torch.rand(264, 1), kind))
     expected = rounded(x, kind) @ weight.dequantize(torch.float64).T
     run(simulation, BlockScaled, shape, x, weight, expected, r"UTCOMMA\S* tmem\[\w+\], gdesc")
+
+
+def eight_bit(kind, m, n, k):
+    """x, which quantising leaves as it is, a weight, and their product."""
+    x, codes = torch.randint(-2, 3, (m, k)).float(), torch.randint(-2, 3, (n, k))
+    x[:, ::128] = 127 if kind == "int8_rowwise" else 448
+    if kind == "fp8":
+        x *= 2.0 ** torch.randint(-2, 2, (m, k // 128)).repeat_interleave(128, 1)
+        weight = wl.Fp8Weight(codes.to(E4M3), torch.rand(wl.cdiv(n, 128), k // 128))
+    else:
+        x *= 2.0 ** torch.randint(-2, 2, (m, 1))
+        weight = RowwiseWeight(codes.to(torch.int8 if "int8" in kind else E4M3), torch.rand(n), None, (n, k))
+    return x.half(), weight, x.double() @ weight.dequantize(torch.float64).T
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape", "instruction"),
+    [
+        ("fp8", (128, 256, "Persistent"), "UTCQMMA"),
+        ("fp8", (16, 128, "StreamK"), "UTCQMMA"),
+        ("fp8", (64, 128, "Tiles"), "UTCQMMA"),
+        ("fp8_rowwise", (128, 256, "Persistent"), "UTCQMMA"),
+        ("int8_rowwise", (128, 256, "Persistent"), "UTCIMMA"),
+        ("int8_rowwise", (32, 128, "Tiles"), "UTCIMMA"),
+    ],
+    ids=str,
+)
+def test_eight_bit_tiles(simulation, kind, shape, instruction):
+    operands = eight_bit(kind, 8 + shape[0], 264, 640)
+    run(simulation, Rescaling if kind == "fp8" else Tcgen05, shape, *operands, instruction, torch.float16)
+
+
+@pytest.mark.parametrize("tokens", [3, 300])
+@pytest.mark.parametrize("kind", ["fp8", "int8_rowwise"])
+def test_eight_bit_gates(simulation, kind, tokens):
+    x, weight, sums = eight_bit(kind, tokens, 512, 256)
+    gate, up = sums.chunk(2, 1)
+    assert_matches(wl.gated_linear(x, weight, activation="relu", out_dtype=torch.float32), gate.relu() * up)
+    assert_sound(simulation.launched[-1], "UTC[QI]MMA")
+
+
+def test_a_b300_has_no_tcgen05_for_int8():
+    x, weight, expected = eight_bit("int8_rowwise", 3, 16, 128)
+    with wl.simulate("sm_103a") as simulation:
+        assert_matches(wl.linear(x, weight, out_dtype=torch.float32), expected)
+    assert_sound(simulation.launched[-1], r"\bIMMA")
 
 
 @pytest.mark.parametrize("kind", FP4)

@@ -45,7 +45,7 @@ CALLS = {
 # Patterns, by kind of product.
 AMPERE = {"16-bit": r"\bHMMA", "decoded": r"\bHMMA", "8-bit": r"\bHMMA", "narrow": r"\bHMMA"}
 ADA = AMPERE | {"8-bit": r"\bQMMA", "narrow": r"\b[HQ]MMA"}
-BLACKWELL = AMPERE | {"16-bit": "UTCHMMA", "decoded": "UTCHMMA tmem", "8-bit": "UTCQMMA"}
+BLACKWELL = AMPERE | {"16-bit": "UTCHMMA", "decoded": "UTCHMMA tmem", "8-bit": "UTCQMMA", "narrow": r"\bHMMA|UTCQMMA"}
 CDNA2 = dict.fromkeys(AMPERE, r"v_mfma_f32_16x16x16_?f16")
 CDNA3 = CDNA2 | {"8-bit": r"v_mfma_f32_16x16x32_fp8", "narrow": "v_mfma"}
 CDNA4 = dict.fromkeys(AMPERE, "v_mfma_f32_16x16x32_f16") | {"8-bit": "v_mfma_f32_16x16x128_f8f6f4"}

@@ -10,7 +10,7 @@ from dataclasses import replace
 from warploom.compiler import transfers
 from warploom.compiler.context import Held, Lowering
 from warploom.compiler.products import describable, describe, divisors
-from warploom.dtypes import int32
+from warploom.dtypes import int8, int32
 from warploom.errors import CompileError
 from warploom.ir.core import Group, Let, Run
 from warploom.ir.expr import TRUE, Expr, as_expr
@@ -126,14 +126,15 @@ def store(b: Lowering, op: TensorStore) -> None:
 def product_width(total: TensorWindow, a: Window | TensorWindow, b: Window, scaled: bool = False) -> int:
     """The columns of `b` that one instruction takes from a block."""
     transposable = () if b.dtype is E2M1_PAIRS else TRANSPOSABLE_BITS
+    step = 16 if b.dtype is int8 else 8
     reachable = isinstance(a, TensorWindow) or describable(a, total.height, transposable)
     if reachable and (scaled or b.dtype in tcgen05.KIND_OF) and b.shape[0] * b.dtype.bits % 256 == 0:
         for width in reversed(divisors(b.shape[1])):
-            if width <= tcgen05.MAX_N and width % 8 == 0 and describable(b.permute([1, 0]), width, transposable):
+            if width <= tcgen05.MAX_N and width % step == 0 and describable(b.permute([1, 0]), width, transposable):
                 return width
     raise CompileError(
-        f"tcgen05 needs {'fp8 or K-major fp4' if scaled else 'fp16, bf16 or fp8'} operands in swizzled shared memory, "
-        "N in steps of 8 and K in steps of 32 bytes"
+        f"tcgen05 needs {'fp8 or K-major fp4' if scaled else 'fp16, bf16, fp8 or int8'} operands in swizzled shared "
+        f"memory, N in steps of {step} and K in steps of 32 bytes"
     )
 
 

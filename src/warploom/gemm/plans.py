@@ -18,6 +18,7 @@ from warploom.gemm.loops.direct import Direct
 from warploom.gemm.loops.multistage import Multistage
 from warploom.gemm.loops.promoted import Promoted
 from warploom.gemm.loops.relayed import Relayed
+from warploom.gemm.loops.rescaling import Rescaling
 from warploom.gemm.loops.sliced import Sliced
 from warploom.gemm.loops.streaming import Streaming
 from warploom.gemm.loops.tcgen05 import Tcgen05
@@ -40,6 +41,7 @@ LOOPS: list[type[MainLoop]] = [
     Direct,
     Streaming,
     Tcgen05,
+    Rescaling,
     Unpacking,
     BlockScaled,
 ]

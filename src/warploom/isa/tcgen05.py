@@ -31,9 +31,9 @@ from warploom.layout.register import RegisterLayout, local, spatial
 
 LANES, COLUMNS, MAX_N = 128, 512, 256
 VERSION = 1 << 46  # the one bit in which a matrix descriptor differs from wgmma's
-KINDS = {"f16": (t.float16, t.bfloat16), "f8f6f4": (t.float8_e4m3fn, t.float8_e5m2)}  # types by format number
+KINDS = {"f16": (t.float16, t.bfloat16), "f8f6f4": (t.float8_e4m3fn, t.float8_e5m2), "i8": (t.int8,)}
 KIND_OF = {dtype: kind for kind, dtypes in KINDS.items() for dtype in dtypes}
-FORMAT_OF = {dtype: KINDS[kind].index(dtype) for dtype, kind in KIND_OF.items()} | {block_scales.E2M1_PAIRS: 1}
+FORMAT_OF = {t.float16: 0, t.bfloat16: 1, t.float8_e4m3fn: 0, t.float8_e5m2: 1, t.int8: 1, block_scales.E2M1_PAIRS: 1}
 OPERAND_COLUMNS = 8  # of one product's `a` in tensor memory: a row's 32 bytes of K, packed low bits first
 # The shapes of a load or store, and how a warp holds the lanes and columns of each.
 FORMS = {"32x32b": spatial(32, 1), "16x256b": ACCUMULATOR_16X8, "16x128b": local(2, 1).spatial(8, 4)}
@@ -58,7 +58,7 @@ def fragment(form: str, repeats: int) -> RegisterLayout:
 
 
 class Shape(NamedTuple):
-    """What the 32-bit instruction descriptor says, of a product that is summed in fp32."""
+    """What the 32-bit instruction descriptor says, of a product that is summed in 32 bits."""
 
     a: DataType
     b: DataType
@@ -79,7 +79,7 @@ class Shape(NamedTuple):
         majors = (not self.a_k_major) << 15 | (not self.b_k_major) << 16
         common = types | majors | self.n >> 3 << 17 | self.m >> 4 << 24
         if self.scales is None:
-            return common | 1 << 4
+            return common | (2 if self.a is t.int8 else 1) << 4
         return common | self.b_byte << 4 | (self.scales is block_scales.E8M0) << 23 | self.a_byte << 29
 
     @staticmethod
@@ -210,6 +210,7 @@ class Mma(Spanning):
         shape, ranks = Shape.decode(self.kind, self.shape), blocks_of(warp, self.cta_group)
         rows, columns = shape.m // len(ranks), shape.n // len(ranks)  # that each block brings
         legal = (rows == 128 or (rows, len(ranks)) == (64, 1)) and 8 <= shape.n <= MAX_N and columns % 8 == 0
+        legal &= shape.b is not t.int8 or columns % 16 == 0 or (shape.n <= 32 and len(ranks) == 1)
         legal &= shape.b_k_major or columns * shape.b.bits % 128 == 0
         legal &= bool(self.a.rest & VERSION) if isinstance(self.a, Descriptor) else shape.a_k_major
         if not (legal and self.b.rest & VERSION):

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from warploom.dtypes import DataType, boolean, float32, int32, uint32
+from warploom.dtypes import DataType, boolean, float32, int8, int32, uint32
 from warploom.errors import CompileError
 from warploom.ir import tiles
 from warploom.ir.builder import Builder
@@ -254,6 +254,8 @@ class Tcgen05:
         operands = left, _Halves(right) if paired else right, expect(d, TMemoryTensor, "d")
         if a_scales is None and b_scales is None:
             check_product(*operands)
+            if left.dtype is int8:
+                builder().require("tcgen05_int8", "a product of int8 in tensor memory")
             scales: tuple[TensorScales, ...] = ()
         else:
             both = expect(a_scales, TMemoryScales, "a_scales"), expect(b_scales, TMemoryScales, "b_scales")
