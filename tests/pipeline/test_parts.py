@@ -10,6 +10,7 @@ from machines import on_both
 import warploom as wl
 from warploom.gemm.loops.base import Plan
 from warploom.pipeline import Epilogue, Persistent, Tiles, epilogue
+from warploom.pipeline.outbox import above
 
 
 class Visits(wl.Script):
@@ -39,6 +40,23 @@ def test_a_schedule_covers_each_step_of_each_result_once(target, schedule, optio
         with wl.simulate(target, sms=4):
             Visits(schedule, **options)(steps)
         assert steps.eq(7).all()
+
+
+class Bottoms(wl.Script):
+    def __call__(self, stores: wl.GlobalTensor):
+        self.attrs.warps = 1
+        for job in Persistent(stores.shape, (16, 4), 1, peers=2, overlap=True):
+            ones = self.register_tensor(
+                dtype=wl.int32, shape=[16, 4], init=1 if job.row + 16 < stores.shape[0] + 8 else 9
+            )
+            self.atomic_add(above(stores, job.bottom), ones, offsets=[job.row, job.column])
+
+
+@pytest.mark.parametrize("m", [9, 16, 17, 31, 33, 40, 48, 57])
+def test_overlapping_tiles_overhang_by_under_eight_rows_and_store_each_row_once(m):
+    with wl.simulate(sms=2):
+        Bottoms()(stores := torch.zeros(m, 4, dtype=torch.int32))
+    assert stores.eq(1).all()
 
 
 def cube(x):

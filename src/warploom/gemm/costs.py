@@ -12,12 +12,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from warploom.gemm.problem import Tiling
-from warploom.pipeline.schedule import clusters_at_once
+from warploom.pipeline.schedule import ROW_STEP, clusters_at_once
 from warploom.pipeline.stream_k import StreamK
 
 UNIT = 64 * 64 * 16  # multiply-adds
 MMA_WIDTH = 8  # of the narrowest product
 QUANTIZER = 2.0  # microseconds that its launch adds to a product of few rows
+BAND_ROWS = 16  # about how many rows of tiles a wave has, if it can
 QUANTILES = [NormalDist().inv_cdf((at + 0.5) / 16) for at in range(16)]
 _FITTED = tomllib.loads(Path(__file__).with_name("rates.toml").read_text(encoding="utf-8"))
 
@@ -32,6 +33,7 @@ class Work(NamedTuple):
     hidden_store: bool = False  # a tile leaves during the next one's steps
     narrow: bool = False  # it uses mma.sync, with K sliced over warps
     streamed: bool = False  # its schedule is `StreamK`
+    overlapped: bool = False  # its last tile moves up, to end where M does
     quantizes: bool = False  # it does the quantiser's work too, for no more rows than one tile has
 
 
@@ -54,6 +56,7 @@ class Rates(NamedTuple):
     load: float = 0  # a KiB, into one multiprocessor
     missing: float = 0  # more, when it is out of range
     l2: float = 0  # a megabyte, for the whole chip
+    neighbours: float = 1  # other blocks whose loads can merge with a block's
     memory: float = 0
     reread: float = 0  # the share that `b` costs again when several clusters want it at once
     latency: float = 0  # of a load
@@ -90,19 +93,20 @@ class Model:
         def slowest(*limits: Any) -> Any:
             return sum(limit**r.sharpness for limit in limits) ** (1 / r.sharpness)
 
-        rows, columns = np.ceil(m / (w.m * w.peers)), np.ceil(n / w.n)
+        rows, columns = np.ceil(m / (w.m * w.peers)), np.ceil(n / (w.n * w.across))
         if spread is not None:
             rows = sum(np.ceil(np.maximum(1, m + z * spread) / w.m) for z in QUANTILES) / len(QUANTILES)
-        jobs, cluster = batches * rows * columns, w.peers * w.splits
+        jobs, cluster = batches * rows * columns, w.peers * w.across * w.splits
         turns = np.ceil(jobs / np.maximum(1, clusters_at_once(cluster, sms)))  # tiles on the busiest multiprocessor
         waves = np.ceil(turns / w.resident)
         steps, area = np.ceil(np.ceil(k / w.k) / w.splits), w.m * w.n / 4096
 
         # The block with the most rows out of range sets the pace, but only for as many turns as such blocks last.
         a_row, b_row = w.k * a_size / 1024, w.k * b_size / 1024
-        missing_a = np.minimum(rows * w.m * w.peers - m, w.m) * a_row / np.minimum(rows, turns)
+        overhang = np.where(w.overlapped & (m > w.m), -m % ROW_STEP, np.minimum(rows * w.m * w.peers - m, w.m))
+        missing_a = overhang * a_row / np.minimum(rows, turns)
         missing_a = missing_a if spread is None else 0  # a group's tile goes on into the next group
-        missing_b = (columns * w.n - n) * b_row / w.peers / np.minimum(columns, turns)
+        missing_b = np.minimum(columns * w.n * w.across - n, w.n) * b_row / w.peers / np.minimum(columns, turns)
         multiply = np.maximum(w.m, MMA_WIDTH) * w.n * w.k / UNIT * np.where(w.narrow, r.narrow_multiply, r.multiply)
         throughput = slowest(
             multiply + r.arithmetic * w.arithmetic,
@@ -111,11 +115,21 @@ class Model:
         )
         serial = (r.serial_multiply * multiply + r.serial_arithmetic * w.arithmetic) * 4 / w.warps + r.step
         finish = np.where(w.splits > 1, r.reduce + r.reduce_area * area, r.tile + r.store * area * (1 - w.hidden_store))
-        between, blocks, meeting = (waves - 1) * finish, jobs * cluster / waves, 0
+        between, blocks, meeting, straddles = (waves - 1) * finish, jobs * cluster / waves, 0, np.False_
         if w.streamed.any():
-            usual, shared = (turns, waves, between, blocks, meeting), self._streamed(jobs, steps, finish, r)
-            turns, waves, between, blocks, meeting = (np.where(w.streamed, *pair) for pair in zip(shared, usual))
-        fetched = jobs * cluster * steps * (w.m * a_row + w.n * b_row / w.peers) / 1024
+            usual, shared = (turns, waves, between, blocks, meeting, straddles), self._streamed(jobs, steps, finish, r)
+            turns, waves, between, blocks, meeting, straddles = (
+                np.where(w.streamed, *pair) for pair in zip(shared, usual)
+            )
+        # Neighbours' plain loads of one tile merge on their way to L2, and the more so the fewer tiles a wave has.
+        at_once = np.minimum(jobs * cluster, sms) / w.splits
+        down = np.minimum(batches * rows * w.peers, np.maximum(BAND_ROWS, at_once / (columns * w.across)))
+        of_a = np.where(w.across > 1, 1 / w.across, 1 / (1 + r.neighbours / (down * w.splits)))
+        of_b = np.where(w.peers > 1, 1 / w.peers, 1 / (1 + r.neighbours * (down - 1) / (at_once * w.splits)))
+        of_a, of_b = (
+            np.where(straddles & (plain == 1), 1, share) for share, plain in ((of_a, w.across), (of_b, w.peers))
+        )
+        fetched = jobs * cluster * steps * (w.m * a_row * of_a + w.n * b_row * of_b) / 1024
         streaming = slowest(
             turns * steps * throughput + between,
             waves * steps * slowest(serial, r.latency / np.maximum(1, w.stages - 1)) + between,
@@ -135,8 +149,8 @@ class Model:
     def _streamed(self, jobs: Any, steps: Any, finish: Any, r: Rates) -> tuple[Any, ...]:
         """Under stream-K: turns and waves, in tiles; the time between jobs; the blocks; and the time to add parts."""
         w, steps = self.columns, np.maximum(steps, 1)
-        at_once = np.maximum(1, clusters_at_once(w.peers, self.sms))
-        room = np.maximum(1, clusters_at_once(w.peers, self.sms * w.blocks_per_sm))
+        at_once = np.maximum(1, clusters_at_once(w.peers * w.across, self.sms))
+        room = np.maximum(1, clusters_at_once(w.peers * w.across, self.sms * w.blocks_per_sm))
         whole, left = np.divmod(np.ceil(jobs), room)
         length, span = StreamK.lengths(left, steps, room, w.m * w.n, np.minimum, np.maximum)
         sharers, share = np.ceil(left * span / length), (left > 0) * length / steps
@@ -149,4 +163,5 @@ class Model:
             (whole + (left > 0) - 1) * finish,
             np.where(whole > 0, room, sharers) * w.peers,
             meeting * (left > 0) * (length < steps) + r.publish / 16,  # a plain schedule wins a tie
+            straddles,
         )

@@ -24,7 +24,7 @@ class Outlet(Class):
 
     Stores are "direct" from registers, or "staged" through shared memory, which joins threads' scraps into whole lines.
     From there TMA can take them: in "bulk", or "deferred" until the next job's steps. Thread groups that share this
-    code say which of `groups` they are. A deferred way must be told if jobs are `cut` short at the end of a `Group`.
+    code say which of `groups` they are. A deferred way must be told if jobs are `cut` short by a `bottom` or a group.
     """
 
     def __init__(
@@ -52,7 +52,7 @@ class Outlet(Class):
 
     def put(self, sums: RegisterTensor, job: Job, down: Int, across: Int, scaled: Scaling = _as_they_are) -> None:
         """The sums start that far into the job's tile. They are `scaled` a piece at a time, which spares registers."""
-        index, top, end = (0, job.row, None) if job.group is None else job.group[:3]
+        index, top, end = (0, job.row, job.bottom) if job.group is None else job.group[:3]
         row, column, out = top + down, job.column + across // self.fold, above(self.out, end)
         if self.way == "deferred":
             self.deferred.send_rest()

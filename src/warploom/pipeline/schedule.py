@@ -13,6 +13,7 @@ from warploom.lang.views import GlobalTensor, SharedTensor
 from warploom.pipeline.inbox import Inbox
 
 BAND = 8
+ROW_STEP = 8  # a tile that has moved still starts on 16 bytes, if M is the contiguous axis
 _tiles = Class()
 
 
@@ -34,7 +35,7 @@ def chiplet_order(block: Int, blocks: Int, chiplets: int) -> Int:
 
 def clusters_at_once(cluster: Any, sms: int) -> Any:
     """Clusters of more than two strand some multiprocessors, which come in groups of 16 or 18."""
-    return (sms - (cluster > 2) * cdiv(sms, 11)) // cluster
+    return (sms - (cluster > 2) * (cdiv(sms, 11) + cluster % 2)) // cluster
 
 
 class Group(NamedTuple):
@@ -49,7 +50,7 @@ class Group(NamedTuple):
 class Job(NamedTuple):
     """A tile of the output, by its batch and its corner, and the steps of K from `first` up to `end`.
 
-    In a `group`, `row` is where the tile starts in the first operand.
+    In a `group`, `row` is where the tile starts in the first operand. Rows from `bottom` on are another job's to store.
     """
 
     batch: list[Int]
@@ -58,6 +59,7 @@ class Job(NamedTuple):
     first: Int
     end: Int
     group: Group | None = None
+    bottom: Int | None = None
 
     def at(self, view: GlobalTensor, row: Int, column: Int) -> list[Int]:
         """Offsets into this job's matrix of a view. A view without batches serves every job."""
@@ -76,6 +78,9 @@ class Tiles(Class):
 
     A cluster is `peers` blocks along M, by `across` along N, by `splits` that divide the `steps` of K, and its ranks
     count in that order. With `swap`, bands of tiles run along M, so that neighbours share the second operand.
+
+    TMA is slow to fill rows that a matrix lacks. With `overlap`, the last tile moves up to end about where M does, and
+    each job has a `bottom`.
     """
 
     def __init__(
@@ -87,9 +92,11 @@ class Tiles(Class):
         splits: int = 1,
         swap: bool = False,
         across: int = 1,
+        overlap: bool = False,
     ) -> None:
         *self.batches, self.m, n = shape
         self.tile, self.peers, self.splits, self.swap, self.across = tile, peers, splits, swap, across
+        self.last_row = self.before_launch(cdiv(max(self.m - tile[0], 0), ROW_STEP) * ROW_STEP) if overlap else None
         self.sharers, self.blocks = peers * across, peers * across * splits
         self.rows, self.columns = cdiv(self.m, tile[0] * peers), cdiv(n, tile[1] * across)
         self.count = math.prod([*self.batches, self.rows, self.columns])
@@ -117,7 +124,11 @@ class Tiles(Class):
             down, across = banded_tile(index, self.rows, self.columns, self.band)
         right, lower = divmod(self.cluster.blockRank % self.sharers, self.peers)
         row, column = (down * self.peers + lower) * self.tile[0], (across * self.across + right) * self.tile[1]
-        return Job(batch, row, column, *self.steps)
+        if self.last_row is None:
+            return Job(batch, row, column, *self.steps)
+        below = row + self.tile[0]
+        bottom = min(below, self.last_row) if below < self.m else self.m if row < self.m else 0
+        return Job(batch, min(row, self.last_row), column, *self.steps, bottom=bottom)
 
     def _digits(self, number: Int, sizes: list[Int]) -> list[Int]:
         """The position of element `number` in a row-major array."""

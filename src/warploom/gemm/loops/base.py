@@ -21,14 +21,21 @@ class Plan(NamedTuple):
     tiling: Tiling
     schedule: type[Tiles]
 
+    @property
+    def overlaps(self) -> bool:
+        """Whether, in a single matrix, its last tile moves up. A few rows are not worth a longer way out."""
+        return self.loop.overlaps and self.tiling.m > 32
+
     def work(self, format: Any) -> Work:
-        return self.loop.work(self.tiling, format)._replace(streamed=issubclass(self.schedule, StreamK))
+        work = self.loop.work(self.tiling, format)
+        return work._replace(streamed=issubclass(self.schedule, StreamK), overlapped=self.overlaps)
 
 
 class MainLoop(Script):
     strict = True
     rates: ClassVar[Rates]
     quantizes = False  # it takes the problem's `unquantized` for `a`
+    overlaps = False  # it loads by TMA, and gives `cuts` to its outlet
 
     def __init__(self, plan: Plan, format: Any, functions: Functions) -> None:
         self.plan, self.tiling, self.format, self.functions = plan, plan.tiling, format, functions
@@ -48,8 +55,10 @@ class MainLoop(Script):
         self.attrs.warps, self.attrs.min_blocks_per_sm = t.warps + self.other_warps(), t.blocks_per_sm
         steps = cdiv(a.values.shape[-1], t.k)
         cut = out.shape, (t.m, t.n // 2 if gate else t.n), steps, t.peers, t.splits, t.swap, t.across
+        overlap = self.plan.overlaps and len(out.shape) == 2
+        self.cuts = overlap or routing is not None  # jobs may end before their tiles do
         if routing is None:
-            self.schedule = self.plan.schedule(*cut)
+            self.schedule = self.plan.schedule(*cut, overlap)
         else:
             assert issubclass(self.plan.schedule, Groups)
             self.schedule = groups = self.plan.schedule(routing, b.values.shape[0], a.values.shape[0], *cut)

@@ -32,6 +32,7 @@ WIDTHS = {
 
 class Wgmma(MainLoop):
     rates = Rates.fitted("wgmma")
+    overlaps = True
 
     def other_warps(self) -> int:
         return self.producer_warps(is_wide(self.tiling))
@@ -44,9 +45,7 @@ class Wgmma(MainLoop):
         spare = SHARED_BYTES - t.stages * self.format.stage_bytes(t) - staging_bytes(t, self.out.dtype.nbytes)
         over = feed.stages if inbox_bytes(t) > spare else ()
         for group in feed.warpgroups():
-            outlet = Outlet(
-                t, self.out, self.epilogue, t.oriented(SLAB, t.piece), t.warpgroups, group, cut=self.routing is not None
-            )
+            outlet = Outlet(t, self.out, self.epilogue, t.oriented(SLAB, t.piece), t.warpgroups, group, cut=self.cuts)
             cursor = ring.cursor()
             for job in self.schedule:
                 acc = self.accumulator([height, t.y], dtype=self.format.sum_dtype)
