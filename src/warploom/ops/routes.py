@@ -1,8 +1,8 @@
 """From a product's tensors to its launches, at a cost that does not depend on having seen this many rows.
 
 A first call is checked in full, and leaves a `Route`: a guard that knows such tensors again, whatever their rows, and
-the layer that they make. With other rows, a call passes that guard and works out its launches from M. They are kept
-for a while, as a `Repeat`, which only puts in new addresses.
+the layer that they make. With other rows, a call passes that guard and works out its launches from M. If that M comes
+again soon, they are kept as a `Repeat`, which only puts in new addresses.
 """
 
 from __future__ import annotations
@@ -72,8 +72,8 @@ def as_matrices(geometries: Sequence[Geometry]) -> tuple[int, list[Geometry]] | 
 class Table(OrderedDict[Any, list[Any]]):
     """Drops its oldest key for a new one, so that it never has to be emptied."""
 
-    def add(self, key: Any, entry: Any) -> None:
-        self[key] = [entry, *self.get(key, ())][:MOST_ENTRIES]
+    def add(self, key: Any, *entries: Any) -> None:
+        self[key] = [*entries, *self.get(key, ())][:MOST_ENTRIES]
         if len(self) > MOST_KEYS:
             self.popitem(last=False)
 
@@ -112,12 +112,15 @@ class Product:
             key = tensors[self.row_operands].shape, options, MODE.get(), tensors[0].shape
         except (AttributeError, RuntimeError):  # it is no plain tensor, as the checks will say
             return None
-        for route, guard, repeat in self.repeats.get(key, ()):
+        for route, guard, repeat in (kept := self.repeats.get(key)) or ():
             if (given := route.given(tensors)) and guard(*given) and (result := repeat(given)) is not None:
                 return result
         for route in self.routes.get(key[:3], ()):
             if (given := route.given(tensors)) and route.guard(*given) and (repeat := route.bind(given)):
-                self.repeats.add(key, (route, _guard(*given, **_STATIC).check, repeat))
+                if kept is None:  # most lengths of prompt never come again
+                    self.repeats.add(key)
+                else:
+                    self.repeats.add(key, (route, _guard(*given, **_STATIC).check, repeat))
                 if (result := repeat(given)) is not None:
                     return result
         return None
