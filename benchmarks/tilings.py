@@ -1,11 +1,11 @@
 """How far the cost model's choice is from the best plan, on layers of other models. Needs an H100.
 
-python benchmarks/tilings.py [dense] [int4] [fp8] [--shapes 60] [--seed 0] [--within 2] [--suite] [--json FILE]
-python benchmarks/tilings.py [dense] [int4] [fp8] --fit FILE...
+python benchmarks/tilings.py [KIND...] [--shapes 60] [--seed 0] [--within 2] [--suite] [--json FILE]
+python benchmarks/tilings.py [KIND...] --fit FILE...
 
-It times every plan that the model expects within a factor `--within` of its choice. Several processes each compile
-and capture a share of the plans, and take turns on the GPU. `--fit` needs no GPU: it prints the rates that best
-explain saved times.
+A kind is "dense", or one of `wl.quantize`. It times every plan that the model expects within a factor `--within` of its
+choice. Several processes each compile and capture a share of the plans, and take turns on the GPU. `--fit` needs no
+GPU: it prints the rates that best explain saved times. `warploom bench draw` takes none of these models.
 """
 
 import argparse
@@ -17,7 +17,7 @@ import random
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -28,12 +28,14 @@ from rich.progress import track
 from scipy.optimize import least_squares
 
 import warploom as wl
-from warploom.cli.shapes import SHAPES
-from warploom.gemm.costs import Rates
+from warploom.cli.shapes import KINDS, SHAPES
+from warploom.gemm.costs import FITTED, Rates
 from warploom.gemm.plans import Layer, rounded
 from warploom.ops.api import prepare_linear
-from warploom.ops.products import FP8_LINEAR
 from warploom.ops.routes import Prepared
+from warploom.quant.fp4 import Mxfp4Weight, Nvfp4Weight
+from warploom.quant.int4 import Int8Weight
+from warploom.quant.rows import PackedRowsWeight, RowwiseWeight
 from warploom.runtime.timing import COLD_BYTES
 
 # Hidden size, width of the fused QKV, and width of the MLP.
@@ -45,9 +47,10 @@ MODELS = {
     "Gemma-2-9B": (3584, 8192, 14336),
     "Phi-3-mini": (3072, 9216, 8192),
     "Llama-2-7B": (4096, 12288, 11008),
+    "Qwen2.5-32B": (5120, 7168, 27648),
     "Llama-3.2-1B": (2048, 3072, 8192),
 }
-E4M3 = torch.float8_e4m3fn
+BF16, E4M3, WORD = torch.bfloat16, torch.float8_e4m3fn, torch.int32
 WORKERS = min(os.cpu_count() or 1, 16)
 GPU = multiprocessing.Lock()
 
@@ -56,10 +59,12 @@ class Memory:
     """Random values, lent out in turn so that no operand is found in L2."""
 
     def __init__(self) -> None:
-        normal = torch.randn(COLD_BYTES // 2, device="cuda", dtype=torch.float16)
+        normal = torch.randn(COLD_BYTES // 2, device="cuda", dtype=BF16)
         codes = (normal * 64).to(torch.float8_e4m3fn).view(torch.uint8).repeat(2)
         scales = torch.rand(1 << 23, device="cuda")
-        self.pools = {pool.dtype: pool for pool in (normal, scales, codes.view(torch.int32), codes.view(E4M3))}
+        self.pools = {
+            pool.dtype: pool for pool in (normal, scales, *map(codes.view, (torch.uint8, torch.int8, WORD, E4M3)))
+        }
         self.lent = defaultdict(int)
 
     def __call__(self, dtype: torch.dtype, *shape: int) -> torch.Tensor:
@@ -69,22 +74,32 @@ class Memory:
         return pool[first : first + count].view(shape)
 
 
-def dense(take: Callable, m: int, n: int, k: int) -> Prepared:
-    return prepare_linear(take(torch.float16, m, k), take(torch.float16, n, k))
+def weight(take: Callable, kind: str, n: int, k: int) -> wl.quant.Weight:
+    def words(bits: int) -> torch.Tensor:
+        return take(WORD, k // 128, n // 16 * bits // 4, 256)
+
+    match kind:
+        case "dense":
+            return take(BF16, n, k)
+        case "int4" | "int8":
+            made = wl.Int4Weight if kind == "int4" else Int8Weight
+            return made(words(made.bits), take(BF16, k // 128, n, 2), None, (n, k), 128, 128)
+        case "mxfp4" | "nvfp4":
+            made = Mxfp4Weight if kind == "mxfp4" else Nvfp4Weight
+            return made(words(4), take(torch.uint8, k // 128, n, 128 // made.block), take(torch.float32, n), (n, k))
+        case "fp8":
+            return wl.Fp8Weight(take(E4M3, n, k), take(torch.float32, wl.cdiv(n, 128), k // 128))
+        case "fp8_rowwise" | "int8_rowwise":
+            values = take(E4M3 if kind == "fp8_rowwise" else torch.int8, n, k)
+            return RowwiseWeight(values, take(torch.float32, n), None, (n, k))
+    return PackedRowsWeight(words(8), take(torch.float32, n), (n, k), kind.replace("weight_only", "rows"))
 
 
-def int4(take: Callable, m: int, n: int, k: int) -> Prepared:
-    words, scales = take(torch.int32, k // 128, n // 16, 256), take(torch.float16, k // 128, n, 2)
-    return prepare_linear(take(torch.float16, m, k), wl.Int4Weight(words, scales, None, (n, k), 128, 128))
+def call(take: Callable, kind: str, m: int, n: int, k: int) -> Prepared:
+    return prepare_linear(take(BF16, m, k), weight(take, kind, n, k))
 
 
-def fp8(take: Callable, m: int, n: int, k: int) -> Prepared:
-    x_scale, w_scale = take(torch.float32, k // 128, m + -m % 4).T[:m], take(torch.float32, wl.cdiv(n, 128), k // 128)
-    return FP8_LINEAR.prepare((take(E4M3, m, k), x_scale, take(E4M3, n, k), w_scale, None), (torch.bfloat16,))
-
-
-# The call, its suite, and its table in `gemm/rates.toml`.
-KINDS = {"dense": (dense, "dense", "wgmma"), "int4": (int4, "w4a16", "packed"), "fp8": (fp8, "fp8", "promoted")}
+SUITES = {"dense": "dense", "int4": "w4a16", "fp8": "fp8"} | {kind: kind for kind in KINDS}
 
 
 class Sample(NamedTuple):
@@ -120,20 +135,23 @@ def microseconds(calls: list[Prepared], plan: object) -> float:
     return 1000 * milliseconds / len(calls)
 
 
+def timings(take: Memory, kind: str, shape: tuple[int, int, int], within: float, worker: int) -> Iterator[dict]:
+    (m, n, k), bind = shape, partial(call, take, kind, *shape)
+    layer = bind().layer
+    costs = layer.microseconds(rounded(m))
+    own = [layer.plans[at] for at in range(worker, len(costs), WORKERS) if costs[at] <= within * costs.min()]
+    nbytes = np.dot(layer.model.sizes, (m * k, n * k, m * n))
+    calls = [bind() for _ in range(int(max(2, min(96, COLD_BYTES / nbytes, 400 / costs.min()))) if own else 0)]
+    for plan in own:
+        yield {"kind": kind, "shape": shape, "plan": repr(plan), "us": microseconds(calls, plan)}
+    del calls
+    torch.cuda.empty_cache()
+
+
 def measure(cases: list[tuple[str, tuple]], within: float, worker: int) -> list[dict]:
     torch.cuda.set_stream(torch.cuda.Stream())
-    take, results = Memory(), []
-    for name, (m, n, k) in track(cases, "Timing", disable=worker > 0):
-        bind = partial(KINDS[name][0], take, m, n, k)
-        layer = bind().layer
-        costs = layer.microseconds(rounded(m))
-        own = [layer.plans[at] for at in range(worker, len(costs), WORKERS) if costs[at] <= within * costs.min()]
-        nbytes = np.dot(layer.model.sizes, (m * k, n * k, m * n))
-        torch.cuda.empty_cache()
-        calls = [bind() for _ in range(int(max(2, min(96, COLD_BYTES / nbytes, 600 / costs.min()))) if own else 0)]
-        results += [{"kind": name, "shape": (m, n, k), "plan": repr(p), "us": microseconds(calls, p)} for p in own]
-        del calls
-    return results
+    take = Memory()
+    return [row for case in track(cases, "Timing", disable=worker > 0) for row in timings(take, *case, within, worker)]
 
 
 def samples(name: str, results: list[dict]) -> list[Sample]:
@@ -143,7 +161,7 @@ def samples(name: str, results: list[dict]) -> list[Sample]:
             times[tuple(result["shape"])][result["plan"]] = result["us"]
     for shape, known in times.items():
         with wl.simulate("sm_90a"):
-            layer = KINDS[name][0](lambda dtype, *sizes: torch.empty(sizes, dtype=dtype), *shape).layer
+            layer = call(lambda dtype, *sizes: torch.empty(sizes, dtype=dtype), name, *shape).layer
         timed = {at: known[repr(plan)] for at, plan in enumerate(layer.plans) if repr(plan) in known}
         found.append(Sample(layer, shape[0], list(timed), np.array(list(timed.values()))))
     return found
@@ -175,7 +193,7 @@ def summary(measured: list[Sample], rates: Rates) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("kinds", nargs="*", default=list(KINDS))
+    parser.add_argument("kinds", nargs="*", default=list(SUITES))
     parser.add_argument("--shapes", type=int, default=60)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--within", type=float, default=2)
@@ -188,19 +206,21 @@ def main() -> None:
     else:
         cases = [(name, shape) for name in options.kinds for shape in draw(options.shapes, options.seed)]
         for name in options.kinds * options.suite:
-            cases += [(name, shape) for group in SHAPES[KINDS[name][1]].values() for shape in group]
+            cases += [(name, shape) for group in SHAPES[SUITES[name]].values() for shape in group]
         with multiprocessing.get_context("fork").Pool(WORKERS) as pool:
             shares = pool.map(partial(measure, cases, options.within), range(WORKERS), chunksize=1)
         results = [result for share in shares for result in share]
     if options.json:
         options.json.write_text(json.dumps(results))
-    for name in options.kinds:
-        measured, table = samples(name, results), KINDS[name][2]
-        print(f"{name}: {summary(measured, Rates.fitted(table))}")
-        if options.fit:
-            rates = fit(Rates.fitted(table), measured)
+    by_kind = {kind: measured for kind in options.kinds if (measured := samples(kind, results))}
+    for table in FITTED:
+        rates = Rates.fitted(table)
+        kinds = [kind for kind, measured in by_kind.items() if measured[0].layer.rates == rates]
+        if options.fit and kinds:
+            rates = fit(rates, [sample for kind in kinds for sample in by_kind[kind]])
             print(f"[{table}]", *(f"{key} = {rate}" for key, rate in rates._asdict().items()), sep="\n")
-            print(f"With these, {summary(measured, rates)}")
+        for kind in kinds:
+            print(f"# {kind}: {summary(by_kind[kind], rates)}")
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ MMA_WIDTH = 8  # of the narrowest product
 QUANTIZER = 2.0  # microseconds that its launch adds to a product of few rows
 BAND_ROWS = 16  # about how many rows of tiles a wave has, if it can
 QUANTILES = [NormalDist().inv_cdf((at + 0.5) / 16) for at in range(16)]
-_FITTED = tomllib.loads(Path(__file__).with_name("rates.toml").read_text(encoding="utf-8"))
+FITTED = tomllib.loads(Path(__file__).with_name("rates.toml").read_text(encoding="utf-8"))
 
 
 class Work(NamedTuple):
@@ -72,7 +72,7 @@ class Rates(NamedTuple):
 
     @staticmethod
     def fitted(name: str) -> Rates:
-        return Rates(**_FITTED[name])
+        return Rates(**FITTED[name])
 
 
 class Model:
