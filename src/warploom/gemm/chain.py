@@ -8,8 +8,10 @@ from typing import NamedTuple
 import torch
 
 from warploom.gemm.loops.base import Plan
-from warploom.gemm.plans import Layer
+from warploom.gemm.plans import Layer, rounded
 from warploom.runtime.program import Program, Step
+
+SMALL_KERNEL = 1.5  # the least microseconds that one adds
 
 
 class Way(NamedTuple):
@@ -18,6 +20,9 @@ class Way(NamedTuple):
     layers: tuple[Layer, ...]
     first: Callable[..., list[Step]] = lambda *plans: []
     most_rows: float = float("inf")
+
+    def microseconds(self, rows: int) -> float:
+        return sum(layer.favourite(rows)[1] + SMALL_KERNEL * len(layer.before) for layer in self.layers)
 
 
 Plans = tuple[Way, tuple[Plan, ...]]
@@ -28,7 +33,10 @@ class Chain:
         self.ways, self.programs = ways, dict[Plans, Program]()
 
     def choice(self, rows: int) -> Plans:
-        way = next(way for way in self.ways if rows <= way.most_rows)
+        """The most specialised way that serves, and among equals the cost model's favourite."""
+        limit = min(way.most_rows for way in self.ways if rounded(rows) <= way.most_rows)
+        ways = [way for way in self.ways if way.most_rows == limit]
+        way = min(ways, key=lambda way: way.microseconds(rows))
         return way, tuple(layer.choice(rows) for layer in way.layers)
 
     def program(self, choice: Plans) -> Program:

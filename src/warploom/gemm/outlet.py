@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from warploom.gemm.formats.fp8 import quantized_blocks
 from warploom.gemm.problem import Tiling
 from warploom.lang.builtins import Class
 from warploom.lang.values import Int, RegisterTensor
@@ -11,12 +12,18 @@ from warploom.lang.views import GlobalTensor
 from warploom.layout import row_major
 from warploom.pipeline import DeferredOutbox, Epilogue, Job, Outbox
 from warploom.pipeline.outbox import above
+from warploom.quant.fp8 import BLOCK
 
 Scaling = Callable[[RegisterTensor, Job, Int, Int], RegisterTensor]
 
 
 def _as_they_are(sums: RegisterTensor, *_: object) -> RegisterTensor:
     return sums
+
+
+def can_quantize(t: Tiling) -> bool:
+    """Whether each gated piece has whole blocks of its rows."""
+    return t.store == "bulk" and not t.swap and t.piece % (2 * BLOCK) == 0
 
 
 class Outlet(Class):
@@ -50,8 +57,19 @@ class Outlet(Class):
             rows, columns = t.oriented(t.x // groups, t.y)
             self.outbox = self.deferred = DeferredOutbox(out, self.staging, (rows, columns // self.fold), cut)
 
-    def put(self, sums: RegisterTensor, job: Job, down: Int, across: Int, scaled: Scaling = _as_they_are) -> None:
-        """The sums start that far into the job's tile. They are `scaled` a piece at a time, which spares registers."""
+    def put(
+        self,
+        sums: RegisterTensor,
+        job: Job,
+        down: Int,
+        across: Int,
+        scaled: Scaling = _as_they_are,
+        scales: GlobalTensor | None = None,
+    ) -> None:
+        """The sums start that far into the job's tile. They are `scaled` a piece at a time, which spares registers.
+
+        With `scales`, results are quantised by blocks, whose scales go there.
+        """
         index, top, end = (0, job.row, job.bottom) if job.group is None else job.group[:3]
         row, column, out = top + down, job.column + across // self.fold, above(self.out, end)
         if self.way == "deferred":
@@ -73,7 +91,11 @@ class Outlet(Class):
                     piece = scaled(
                         sums[i : min(i + height, rows), j : min(j + width, columns)], job, down + i, across + j
                     )
-                    self._store(self.epilogue(piece, left, row + i, index), job.at(out, row + i, left), end)
+                    piece = self.epilogue(piece, left, row + i, index)
+                    if scales is not None:
+                        piece, of_blocks = quantized_blocks(piece)
+                        self.store_global(above(scales, end), of_blocks, offsets=[row + i, left // BLOCK])
+                    self._store(piece, job.at(out, row + i, left), end)
 
     def _store(self, piece: RegisterTensor, offsets: list[Int], end: Int | None) -> None:
         if self.way == "bulk":

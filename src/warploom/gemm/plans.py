@@ -24,6 +24,7 @@ from warploom.gemm.loops.streaming import Streaming
 from warploom.gemm.loops.tcgen05 import Tcgen05
 from warploom.gemm.loops.unpacking import Unpacking
 from warploom.gemm.loops.wgmma import Wgmma
+from warploom.gemm.outlet import can_quantize
 from warploom.gemm.problem import Operand, Problem
 from warploom.pipeline import Persistent, StreamK
 from warploom.pipeline.groups import Groups, PersistentGroups
@@ -55,6 +56,7 @@ def plans(problem: Problem, target: Target) -> list[Plan]:
     tilings = tilings or [(Multistage, t) for t in dict.fromkeys(Multistage.tilings(problem, target))]
     found = [Plan(loop, t, schedule) for loop, t in tilings for schedule in loop.schedules(t)]
     found = [plan for plan in found if not problem.gate or plan.loop.gates(plan.tiling, problem.format)]
+    found = [plan for plan in found if not problem.out_scales or can_quantize(plan.tiling)]
     if problem.routing is None or not found:
         return found
     highest = MOST_GATHERED if problem.routing.sources else math.inf
@@ -72,7 +74,7 @@ _kernel: Callable[..., MainLoop] = cache(lambda plan, *parts: plan.loop(plan, *p
 def product(plan: Plan, p: Problem) -> Step:
     a, b = (Operand._make(views) for views in ((p.a, p.a_scales, p.a_factors), (p.b, p.b_scales, p.b_factors)))
     a = p.unquantized if plan.loop.quantizes else a
-    return Step(_kernel(plan, p.format, p.functions), a, b, p.out, p.bias, p.residual, p.routing)
+    return Step(_kernel(plan, p.format, p.functions), a, b, p.out, p.bias, p.residual, p.routing, p.out_scales)
 
 
 def rounded(m: int) -> int:
@@ -106,7 +108,7 @@ class Layer:
         self.model = Model([(plan.tiling, plan.work(problem.format)) for plan in self.plans], sizes, target.sms)
         self.rates = self.plans[0].loop.rates
         self.programs: dict[Plan, Program] = {}
-        self.choices: dict[int, Plan] = {}  # by rounded M
+        self.choices: dict[int, tuple[Plan, float]] = {}  # by rounded M, the model's favourite and its time
 
         views = [view and view._replace(source=0) for view in (problem.a, problem.b, problem.out, problem.bias)]
         extras = [bool(part) for part in (problem.gate, problem.residual, problem.then, *(problem.routing or ()))]
@@ -132,12 +134,15 @@ class Layer:
 
     def choice(self, rows: int) -> Plan:
         """The plan that tuning measured fastest, or else the model's favourite."""
+        return self.winners.get(rounded(rows)) or self.favourite(rows)[0]
+
+    def favourite(self, rows: int) -> tuple[Plan, float]:
         m = rounded(rows)
         if m not in self.choices:  # ranking for a whole octave at once costs little more than for one M
             counts = row_counts((m - 1).bit_length())
-            best = np.broadcast_to(self.microseconds(np.array(counts)[:, None]).argmin(axis=-1), len(counts))
-            self.choices.update(zip(counts, map(self.plans.__getitem__, best)))
-        return self.winners.get(m) or self.choices[m]
+            times = np.broadcast_to(self.microseconds(np.array(counts)[:, None]), (len(counts), len(self.plans)))
+            self.choices.update(zip(counts, zip(map(self.plans.__getitem__, times.argmin(axis=1)), times.min(axis=1))))
+        return self.choices[m]
 
     def steps(self, plan: Plan) -> list[Step]:
         return [*([] if plan.loop.quantizes else self.before), product(plan, self.problem), *self.after]

@@ -48,6 +48,7 @@ class Problem(NamedTuple):
     routing: Any = None
     a_factors: View | None = None
     b_factors: View | None = None
+    out_scales: View | None = None  # with these, the result is quantised to FP8 by blocks
     unquantized: Any = None  # the `Operand` of views from which the step before the product makes `a`
 
     @property

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -12,19 +12,23 @@ from torch import Tensor
 
 from warploom.errors import ArgumentError
 from warploom.gemm.chain import Chain, Way
+from warploom.gemm.formats.fp8 import BlockFp8
 from warploom.gemm.formats.packed import ArrangeActivations
 from warploom.gemm.loops.base import Plan
-from warploom.gemm.routing import ListTiles, SortSlots, WeightedSum
+from warploom.gemm.plans import plans, rounded
+from warploom.gemm.routing import ListTiles, SortSlots, Table, WeightedSum
 from warploom.ops import checks
 from warploom.ops.checks import Footprint
-from warploom.ops.fused import EPILOGUES, PARTS, Composite, Projection, Setting, padded, weight_schema
+from warploom.ops.fused import EPILOGUES, PARTS, Composite, Pieces, Projection, Setting, padded, weight_schema
 from warploom.pipeline.groups import ENTRY, LINE, Routing
 from warploom.runtime.program import Step, Temporary, View
+from warploom.targets import Target
 
 MOST_REPEATS = 0.04  # the share of slots whose expert is read a second time, at which a sort costs as much
 
 _list, _sort, _sum, _arrange = cache(ListTiles), cache(SortSlots), cache(WeightedSum), ArrangeActivations()
-_routing: Any = Routing  # of views
+_routing: Any = Routing  # these hold views
+_table: Any = Table
 
 
 def _integers(*shape: Any) -> View:
@@ -80,7 +84,7 @@ class GroupedLinear(Composite):
         layer = weights.pieces(x, out, activation, then=EPILOGUES[epilogue], routing=_routing(tiles)).layer(*setting)
 
         def first(plan: Plan) -> list[Step]:
-            return [*copying, Step(_list(offsets.shape[0], (plan.tiling.m,), clear), offsets, out, tiles, None)]
+            return [*copying, Step(_list(offsets.shape[0], clear), offsets, out, _table(tiles, plan.tiling.m))]
 
         return Chain(Way((layer,), first))
 
@@ -120,25 +124,37 @@ class Moe(Composite):
         slots, width = tokens * k, gate_up.rows(x) // 2
         between, rows = padded(x.dtype, slots, width), padded(x.dtype, slots, x.shape[1])
 
-        def layers(into: Routing, back: Routing, places: View | None) -> tuple[Any, ...]:
+        def products(into: Routing, back: Routing, places: View | None) -> tuple[Pieces, Pieces]:
             first = gate_up.gated(x, between, activation, None, setting[1], routing=into)
             second = down.pieces(between, rows, routing=back)
             second.after.append(Step(_sum(k, experts), rows, places, ids, weights, out))
-            return first.layer(*setting), second.layer(*setting)
+            return first, second
 
-        ends, sources, places = _integers(experts), _integers(slots), _integers(tokens, k)
+        def way(pieces: Sequence[Pieces], first: Callable[..., list[Step]], most_rows: float = math.inf) -> Way:
+            return Way(tuple(each.layer(*setting) for each in pieces), first, most_rows)
+
+        sources, places = _integers(slots), _integers(tokens, k)
         tables = [_integers(slots + 1, ENTRY) for _ in range(2)]
 
-        def sort(*plans: Plan) -> list[Step]:
-            listing = _list(experts, tuple(plan.tiling.m for plan in plans))
-            return [*copying, Step(_sort(k), ids, ends, sources, places), Step(listing, ends, rows, *tables)]
+        def sort(*chosen: Plan) -> list[Step]:
+            wanted = (_table(table, plan.tiling.m) for table, plan in zip(tables, chosen, strict=True))
+            return [*copying, Step(_sort(k, experts), ids, sources, places, *wanted)]
 
-        unsorted = layers(_routing(ids=ids, upcoming=_as_lines(down.parts[0])), _routing(ids=ids), None)
-        ways = [
-            Way(unsorted, lambda *_: copying, 1 + 2 * MOST_REPEATS * experts / k),
-            Way(layers(_routing(tables[0], sources), _routing(tables[1]), places), sort),
-        ]
-        return Chain(*(way for way in ways if not isinstance(tokens, int) or tokens <= way.most_rows))
+        unsorted = products(_routing(ids=ids, upcoming=_as_lines(down.parts[0])), _routing(ids=ids), None)
+        in_order = products(_routing(tables[0], sources), _routing(tables[1]), places)
+        ways = [way(unsorted, lambda *_: copying, 1 + 2 * MOST_REPEATS * experts / k), way(in_order, sort)]
+        if quantizing := _quantizing_early(*in_order, setting[1]):
+            ways.append(way(quantizing, sort))
+        return Chain(*(way for way in ways if not isinstance(tokens, int) or rounded(tokens) <= way.most_rows))
+
+
+def _quantizing_early(first: Pieces, second: Pieces, target: Target) -> tuple[Pieces, Pieces] | None:
+    """The same products, if the first can quantise its results for the second in its epilogue."""
+    given = second.problem
+    problem = first.problem._replace(out=given.a, out_scales=given.a_scales)
+    if isinstance(given.format, BlockFp8) and problem.gate and plans(problem, target):
+        return first._replace(problem=problem), second._replace(before=[], problem=given._replace(unquantized=None))
+    return None
 
 
 def _projections(parts: Sequence[Any], kinds: Sequence[str]) -> list[Projection]:

@@ -75,13 +75,15 @@ def allocator(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, 
 
 
 class Step:
-    """A call of a kernel. Its arguments are views, None, and NamedTuples of those."""
+    """A call of a kernel. Its arguments are views, run-time integers, None, and NamedTuples of those."""
 
     def __init__(self, kernel: Script, *arguments: Any) -> None:
         self.kernel, self.scalars, self.views = kernel, list[Any](), dict[str, View]()
         self.known = tuple(map(self._take, parameter_types(kernel._body), arguments))
 
     def _take(self, name: str, value: Any) -> Any:
+        if isinstance(value, int):
+            return self.scalars.append(value)
         if not isinstance(value, View):
             return value and tuple(self._take(f"{name}.{field}", part) for field, part in value._asdict().items())
         self.views[name] = value

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, ClassVar, NamedTuple
 
+from warploom.dtypes import float32
 from warploom.gemm.costs import Rates, Work
 from warploom.gemm.outlet import Outlet
 from warploom.gemm.problem import Functions, Operand, Problem, Tiling
@@ -48,10 +49,12 @@ class MainLoop(Script):
         bias: GlobalTensor | None,
         residual: GlobalTensor | None,
         routing: Routing | None,
+        out_scales: GlobalTensor | None,
     ) -> None:
         t, (activation, gate, then) = self.tiling, self.functions
         self.a, self.b, self.out, self.matrices, self.routing = a, b, out, b, routing
-        self.epilogue = Epilogue(out.dtype, bias, activation, gate=gate, residual=residual, then=then)
+        self.out_scales, dtype = out_scales, out.dtype if out_scales is None else float32
+        self.epilogue = Epilogue(dtype, bias, activation, gate=gate, residual=residual, then=then)
         self.attrs.warps, self.attrs.min_blocks_per_sm = t.warps + self.other_warps(), t.blocks_per_sm
         steps = cdiv(a.values.shape[-1], t.k)
         cut = out.shape, (t.m, t.n // 2 if gate else t.n), steps, t.peers, t.splits, t.swap, t.across
@@ -91,7 +94,7 @@ class MainLoop(Script):
     def put(self, outlet: Outlet, sums: RegisterTensor, job: Job, x: Int, y: Int) -> None:
         """Stores sums [X, Y] that start that far into the job's tile."""
         t = self.tiling
-        outlet.put(self.format.turned(sums) if t.swap else sums, job, *t.oriented(x, y), scaled=self.scaled)
+        outlet.put(self.format.turned(sums) if t.swap else sums, job, *t.oriented(x, y), self.scaled, self.out_scales)
 
     def scaled(self, sums: RegisterTensor, job: Job, down: Int, across: Int) -> RegisterTensor:
         """Sums [M, N] that start that far into the job's tile, times their rows' and columns' factors."""

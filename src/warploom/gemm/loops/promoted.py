@@ -20,10 +20,12 @@ from warploom.gemm.loops.wgmma import SHARED_BYTES, Wgmma, filled, is_wide, slab
 from warploom.gemm.outlet import Outlet
 from warploom.gemm.problem import SLAB, Problem, Tiling, suits_tma
 from warploom.lang.values import Int, RegisterTensor
-from warploom.pipeline.epilogue import RUN
+from warploom.pipeline.epilogue import RUN, is_up
 from warploom.pipeline.ring import Cursor
 from warploom.quant.fp8 import BLOCK
 from warploom.targets import Target
+
+WIDEST = 192  # of one product, whose sums need registers beside the totals
 
 
 class Promoted(MainLoop):
@@ -40,37 +42,31 @@ class Promoted(MainLoop):
 
     @property
     def shape(self) -> list[int]:
-        """Of a slab's sums, in runs of columns that share b's scale wherever a tile lies."""
+        """Of one product's sums, in runs of columns that share b's scale wherever a tile lies."""
         t = self.tiling
-        run = t.y if t.swap else RUN if self.format.gated else math.gcd(t.y, BLOCK)
-        return [SLAB, t.y // run, run]
+        width = t.y if t.y <= WIDEST else t.y // 2
+        run = width if t.swap else RUN if self.format.gated else math.gcd(width, BLOCK)
+        return [SLAB, width // run, run]
 
     def take(self, cursor: Cursor) -> Int:
         return self.feed.ring.take(cursor)
 
-    def factors(self, stage: Int, block: int, row: Int, column: Int) -> RegisterTensor | int:
-        """The scales of a slab from that row of the tile's X on. They broadcast over `self.shape`."""
+    def factors(self, stage: Int, block: int, row: Int, column: Int, across: int) -> RegisterTensor | int:
+        """The scales of a product from that row of the tile's X on, and `across` its Y. They broadcast over `shape`."""
         if not isinstance(self.format, BlockFp8):
             return 1
         of_a, of_b = (scales[stage, block] for scales in self.stages[2:])
         several = of_b.shape[0] > 1
-        if self.format.gated:
-            up = (
-                self.arange(SLAB).reshape(SLAB, 1, 1) // RUN
-                if self.tiling.swap
-                else self.arange(self.shape[1])[:, None]
-            )
-            of_rows = (
-                self.load_shared(of_a) if self.tiling.swap else self.load_shared(of_a[row : row + SLAB])[:, None, None]
-            )
-            return of_rows * self.where(up % 2 == 1, of_b[1].item(), of_b[0].item())
+        if self.tiling.swap and self.format.gated:
+            return self.load_shared(of_a) * self.where(is_up(SLAB)[:, None, None], of_b[1].item(), of_b[0].item())
         if self.tiling.swap:
             return self.load_shared(of_a) * of_b[(column % BLOCK + row) // BLOCK if several else 0].item()
         of_rows = self.load_shared(of_a[row : row + SLAB]).reshape(SLAB, 1, 1)
         if not several:
             return of_rows * of_b[0].item()
         _, runs, run = self.shape
-        second = column % BLOCK + self.arange(runs).unsqueeze(1) * run >= BLOCK
+        starts = across + self.arange(runs).unsqueeze(1) * run
+        second = starts // RUN % 2 == 1 if self.format.gated else column % BLOCK + starts >= BLOCK
         return of_rows * self.where(second, of_b[1].item(), of_b[0].item())
 
     def consume(self, group: Int) -> None:
@@ -78,41 +74,45 @@ class Promoted(MainLoop):
         y_tiles, x_tiles = t.oriented(*self.stages[:2])
         outlet = Outlet(t, self.out, self.epilogue, t.oriented(SLAB, t.piece), t.warpgroups, group)
         blocks, each = self.static_range(t.k // BLOCK), self.static_range(t.x // t.warpgroups // SLAB)
-        rows, parts = [(group * len(each) + slab) * SLAB for slab in each], list(itertools.product(blocks, each))
-        dtype = self.format.sum_dtype
-        totals = [self.register_tensor(dtype=dtype, shape=self.shape, init=0) for _ in each]
+        rows, dtype, (_, runs, run) = (
+            [(group * len(each) + slab) * SLAB for slab in each],
+            self.format.sum_dtype,
+            self.shape,
+        )
+        parts = list(itertools.product(blocks, each, self.static_range(0, t.y, runs * run)))
+        totals = [self.register_tensor(dtype=dtype, shape=[SLAB, t.y // run, run], init=0) for _ in each]
         # With several blocks in a stage, one is multiplied while the one before it is promoted.
-        products = [self.accumulator([SLAB, t.y], dtype=dtype) for _ in blocks[:2]]
+        products = [self.accumulator([SLAB, runs * run], dtype=dtype) for _ in blocks[:2]]
         ahead, cursor = len(products) - 1, ring.cursor()
 
         def start(part: int, stage: Int) -> None:
-            block, slab = parts[part]
+            block, slab, across = parts[part]
             along_k = slice(block * BLOCK, (block + 1) * BLOCK)
-            x, y = x_tiles[stage, rows[slab] : rows[slab] + SLAB, along_k], y_tiles[stage, :, along_k]
+            x, y = (
+                x_tiles[stage, rows[slab] : rows[slab] + SLAB, along_k],
+                y_tiles[stage, across : across + runs * run, along_k],
+            )
             self.gemm(x, y.transpose(), products[part % len(products)], accumulate=False)
 
         for job in self.schedule:
             stage = self.take(cursor)
-            factors = self.factors(stage, 0, rows[0], job.column)
             for step in self.range(job.first, job.end, unroll=1):
                 for part in self.static_range(ahead):
                     start(part, stage)
-                for part, (_, slab) in enumerate(parts):
+                for part, (block, slab, across) in enumerate(parts):
                     last, current = part + 1 == len(parts), stage
                     if part + ahead < len(parts):
                         start(part + ahead, stage)
-                    # The wait for the next product's stage, and the reading of its scales, hide under this product.
+                    # The reading of its scales, and the wait for the next stage, hide under this product.
+                    factors = self.factors(stage, block, rows[slab], job.column, across)
                     if last and step + 1 < job.end:
                         stage = self.take(cursor)
-                    next_block, next_slab = parts[(part + 1) % len(parts)]
-                    upcoming = self.factors(stage, next_block, rows[next_slab], job.column)
                     self.gemm_wait(0 if last else ahead)
                     if last:
                         ring.release(current)
                     product = products[part % len(products)].read().reshape(*self.shape)
-                    totals[slab].assign(product * factors + totals[slab])
-                    if isinstance(upcoming, RegisterTensor):
-                        factors = upcoming
+                    total, columns = totals[slab], slice(across // run, across // run + runs)
+                    total[:, columns] = product * factors + total[:, columns]
             for total, row in zip(totals, rows, strict=True):
                 for sums, y in self.schedule.summed(total.reshape(SLAB, t.y).to(float32), t.warpgroups, group):
                     self.put(outlet, sums, job, row, y)
@@ -147,5 +147,5 @@ def _shapes() -> Iterator[Tiling]:
     for width in 32, 56, 64, 96, 128:
         t = slabs(1, width, 2 * BLOCK)
         yield from (t, t._replace(peers=2), t._replace(splits=2)) if width % 16 == 0 else [t]
-    for groups, each, width in (2, 1, 96), (2, 1, 128), (2, 1, 160), (2, 1, 192), (2, 2, 128), (3, 1, 128):
+    for groups, each, width in (2, 1, 96), (2, 1, 128), (2, 1, 160), (2, 1, 192), (2, 1, 256), (2, 2, 128), (3, 1, 128):
         yield slabs(groups, width, BLOCK, each=each)

@@ -139,15 +139,15 @@ def filled(t: Tiling, problem: Problem, room: int, wide: bool, enough: int = MOS
     """The tiling with its way out chosen, and as many stages as then fit. Smaller pieces leave more slowly, so they
     are taken only for the sake of stages, and only until there are `enough` of those. A `wide` piece of two strips
     halves the fences that the tensor cores wait through, but is not worth a stage."""
-    size = problem.out.dtype.itemsize
+    size, fold = problem.out.dtype.itemsize, 2 if problem.gate else 1
 
     def stages(piece: int) -> int:
-        staging = 4 * t.y if t.splits > 1 else 2 * piece * size
+        staging = 4 * t.y if t.splits > 1 else 2 * piece * size // fold
         return min(MOST_STAGES, (room - t.warpgroups * SLAB * staging) // problem.format.stage_bytes(t))
 
     # A piece of rows may be cut short at the end of the tile. One of columns is swizzled, and may not.
-    lengths, run = [nbytes // size for nbytes in (128, 64, 32, 16)], 2 * RUN if problem.gate else 1
-    pieces = [min(p, t.y) for p in lengths if t.swap or (t.y % p == 0 and (p % run == 0 or t.y % run))][:2]
+    lengths = [nbytes // size * (1 if t.swap else fold) for nbytes in (128, 64, 32, 16)]
+    pieces = [min(p, t.y) for p in lengths if t.swap or (t.y % p == 0 and (p > RUN or not problem.gate))][:2] or [t.y]
     piece, double = max(pieces, key=lambda p: min(stages(p), enough)), 2 * lengths[0]
     if wide and t.y % double == 0 and stages(double) == stages(piece):
         piece = double
