@@ -20,7 +20,7 @@ from warploom.gemm.loops.promoted import Promoted
 from warploom.gemm.loops.relayed import Relayed
 from warploom.gemm.loops.rescaling import Rescaling
 from warploom.gemm.loops.sliced import Sliced
-from warploom.gemm.loops.streaming import Streaming
+from warploom.gemm.loops.streaming import GroupStreaming, Streaming
 from warploom.gemm.loops.tcgen05 import Tcgen05
 from warploom.gemm.loops.unpacking import Unpacking
 from warploom.gemm.loops.wgmma import Wgmma
@@ -41,6 +41,7 @@ LOOPS: list[type[MainLoop]] = [
     Relayed,
     Direct,
     Streaming,
+    GroupStreaming,
     Tcgen05,
     Rescaling,
     Unpacking,

@@ -56,6 +56,11 @@ class Problem(NamedTuple):
         return Functions(self.activation, self.gate, self.then)
 
     @property
+    def is_sorted(self) -> bool:
+        """Whether its rows are sorted into groups."""
+        return self.routing is not None and self.routing.tiles is not None
+
+    @property
     def has_long_epilogue(self) -> bool:
         """One that needs registers of its own."""
         return bool(self.activation or self.then or self.residual or self.a_factors)

@@ -35,6 +35,7 @@ class Plan(NamedTuple):
 class MainLoop(Script):
     strict = True
     rates: ClassVar[Rates]
+    lends_registers = True
     quantizes = False  # it takes the problem's `unquantized` for `a`
     overlaps = False  # it loads by TMA, and gives `cuts` to its outlet
 
@@ -86,6 +87,7 @@ class MainLoop(Script):
 
     def producer_warps(self, lends_registers: bool) -> int:
         """A whole warpgroup, if the others need its registers or there are many rows to gather."""
+        self.lends_registers = lends_registers
         return 4 if lends_registers or (self.gathers and self.tiling.m > 32 and self.tiling.blocks_per_sm == 1) else 1
 
     def run(self) -> None:

@@ -178,10 +178,11 @@ class Feed(Class):
     def warpgroups(self) -> Iterator[Int]:
         """Runs the producer in the block's last warps, and the loop's body in each warpgroup before those.
 
-        Registers move only between whole warpgroups, so a producer that has one lends most of its own.
+        Registers move only between whole warpgroups, so a producer that has one lends most of its own, unless it
+        has one only to gather, and an even share serves the others.
         """
         t, registers = self.tiling, GATHERING_REGISTERS if self.loop.gathers else REGISTERS
-        lending = self.num_threads % 128 == 0 and t.warpgroups > 1
+        lending = self.num_threads % 128 == 0 and t.warpgroups > (1 if self.loop.lends_registers else 2)
         with self.thread_group(32 * t.warps, self.num_threads - 32 * t.warps):
             if lending:
                 self.set_registers(registers[t.warpgroups][0])
