@@ -31,6 +31,7 @@ SHAPES = (
 
 class Decoding(MainLoop):
     rates = Rates.fitted("packed")
+    overlaps = True
 
     def other_warps(self) -> int:
         t = self.tiling
