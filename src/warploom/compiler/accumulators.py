@@ -88,14 +88,6 @@ def _threads(group: Group) -> set[int]:
     return {thread for start in group.starts for thread in range(start, start + group.size)}
 
 
-def _made_from(sources: set[Tile], statements: list[Statement]) -> set[Tile]:
-    made = set(sources)
-    for op in statements:
-        if isinstance(op, tiles.Producer) and not isinstance(op, tiles.Gemm) and not made.isdisjoint(op.tiles()):
-            made.add(op.target)
-    return made
-
-
 class Placement:
     """Where everything would lie in tensor memory. What stands in the way raises a `CompileError`."""
 
@@ -104,7 +96,7 @@ class Placement:
         births = {op.tile: op.span for op in statements if isinstance(op, tiles.NewTile)}
         self.sums = {op.target: Home(op.target, op.group, births[op.target]) for op in products}
         # Such tiles are already spread over the threads as tensor memory wants them.
-        made = _made_from(set(self.sums), statements)
+        made = tiles.made_from(set(self.sums), statements)
         self.operands = {op: Home(op.a, op.group, op.span) for op in products if op.a in made}
         for statement in statements:
             try:

@@ -129,8 +129,11 @@ def infer_layouts(kernel: Kernel) -> None:
                 f"the layout is for {layout.num_threads} threads, but the tile is used by {owners[tile]}", births[tile]
             )
     pinned += [(tile, replicated(owners[tile].size) * local(*tile.shape)) for tile in owners if tile in private]
+    sums = {op.target for op in operations if isinstance(op, tiles.Gemm)}
+    sums = tiles.made_from(sums, 2 * operations)  # twice, for what a loop carries round
     for op in operations:
         if isinstance(op, tiles.Gemm):
+            op.chained = not sums.isdisjoint((op.a, op.b))
             pinned += plan_product(op, kernel.target).demands()
         elif isinstance(op, TensorLoad | TensorStore):
             pinned.append(transfer_demand(op))

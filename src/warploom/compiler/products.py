@@ -174,7 +174,7 @@ def _warp_plan(op: Gemm, target: Target) -> WarpPlan:
     run_bytes = (atom.a.registers[0].size if atom.a.registers else 1) * dtype.nbytes
     repacked = dtype.bits == 8 or not any(isinstance(operand, Tile) for operand in (op.a, op.b))
     pack = math.gcd(k // atom_k, (4 if target.has("ldmatrix") else 16) // run_bytes) if repacked else 1
-    if (deep := deep_atom(target, dtype, chained=not repacked)) and k % deep.a.shape[1] == 0:
+    if (deep := deep_atom(target, dtype, op.chained and not repacked)) and k % deep.a.shape[1] == 0:
         atom, pack = deep, 1
 
     warps = op.group.size // target.warp_size

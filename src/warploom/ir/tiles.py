@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from warploom.dtypes import DataType
@@ -181,6 +181,16 @@ class Gemm(Producer):
     accumulate: Expr
     policy: str
     mode: str  # "complete" on return; "batch": one asynchronous batch; "raw": bare wgmma instructions
+    chained: bool = False  # an operand is computed from a product's sum, and so lies in threads as that does
+
+
+def made_from(sources: set[Tile], statements: Sequence[Statement]) -> set[Tile]:
+    """Those, and the tiles that later statements compute from them, other than by products."""
+    made = set(sources)
+    for op in statements:
+        if isinstance(op, Producer) and not isinstance(op, Gemm) and not made.isdisjoint(op.tiles()):
+            made.add(op.target)
+    return made
 
 
 @dataclass(eq=False)

@@ -51,6 +51,6 @@ class Direct(Relayed):
 
     @staticmethod
     def tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
-        for t in relayed_tilings(problem, target):
+        for t in relayed_tilings(problem, target, any_format=True):
             if is_direct(t, problem, target):
                 yield t._replace(stages=problem.format.stages(t, target, MOST_STAGES, 0))

@@ -36,7 +36,7 @@ WIDE = (128, 256, 8, 1)  # and x is read for twice as many, but 8-bit codes or s
 
 def row_pitch(target: Target) -> int:
     """Of x. MFMA reads 8 bytes at a time, which conflicts under any swizzle of 16-byte pieces, so rows are padded."""
-    return TILE_K + (8 if target.name == "gfx950" else 4)  # which has twice the banks
+    return TILE_K + (16 if target.name == "gfx950" else 4)  # which reads 16, from twice the banks
 
 
 class Relayed(Sliced):
@@ -75,10 +75,10 @@ class Relayed(Sliced):
         return (t for t in relayed_tilings(problem, target) if not is_direct(t, problem, target))
 
 
-def relayed_tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
+def relayed_tilings(problem: Problem, target: Target, any_format: bool = False) -> Iterator[Tiling]:
     if target.vendor == "amd" and isinstance(problem.format, Packed):
         light = problem.format.bits == 4 and problem.format.steps <= 1
-        for tokens, rows, across, slices in [*SHAPES, TALL] + [WIDE] * light:
+        for tokens, rows, across, slices in [*SHAPES, TALL] + [WIDE] * (light or any_format):
             t = Tiling(tokens, rows, slices * TILE_K, across * slices, stages=2, swap=True)  # one is in registers
             padding = 2 * (row_pitch(target) - TILE_K) * slices * tokens
             if problem.format.stage_bytes(t) + padding <= target.shared_bytes:
