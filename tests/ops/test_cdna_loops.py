@@ -1,7 +1,15 @@
-"""On gfx942, large products keep their loads in flight, and spend little on anything but MFMA."""
+"""On AMD, large products keep their loads in flight, and spend little on anything but MFMA."""
 
+import guards
 import pytest
+import torch
 from cdna_loops import PRODUCTS, main_loop, product_kernel
+from library import whole_int4
+
+import warploom as wl
+from warploom.cli.selftest.cases import Case, Trial
+from warploom.compiler.banks import bank_conflicts
+from warploom.gemm.loops.direct import Direct
 
 # The most vector instructions for each MFMA, where that is not 4.
 LIMITS = {"fp16": 0.5, "bf16": 0.5, "int8_rowwise": 0.5, "flatmm": 2.5, "int4-fp16": 1.5}
@@ -35,3 +43,33 @@ def test_the_default_plan_for_4096_rows(name):
     loop = main_loop(built.build().listing)
     assert loop.covered == loop.products >= 64 and built.spill_bytes == 0
     assert loop.vector <= LIMITS.get(name, 4) * loop.products
+
+
+@pytest.mark.parametrize(
+    ("name", "limit"), [("bf16", 0.5), ("fp8", 6.5), ("int4-fp16", 3), ("int4_group_32-bf16", 6), ("nvfp4-bf16", 6)]
+)
+def test_gfx950_loads_straight_into_lds_and_never_drains(name, limit):
+    """Its MFMA does twice the work of gfx942's, or for FP8 four times."""
+    built = product_kernel(name, "gfx950")
+    loop = main_loop(built.build().listing)
+    loads = [line for line in loop.instructions if "_load" in line and not line.startswith("s_")]
+    assert loads and all(line.endswith("lds") for line in loads) and "s_waitcnt vmcnt(0)" not in loop.instructions
+    assert loop.covered == loop.products and loop.vector <= limit * loop.products and built.spill_bytes == 0
+
+
+@pytest.mark.parametrize("shape", [(16, 128, "StreamK"), (128, 256, "Tiles")], ids=str)
+def test_packed_weights_by_direct_loads(shape):
+    torch.manual_seed(0)
+    x, weight = torch.randint(-2, 3, (40, 640)).half(), whole_int4(136, 640, 32)
+    with wl.simulate("gfx950", sms=2) as simulation:
+        plans = guards.Plans.of_linear(x, weight, guards.aligned_rows(40, 136, dtype=torch.float32, device="cpu"))
+        plan = next(p for p in plans.ranked if p.loop is Direct and (*p.tiling[:2], p.schedule.__name__) == shape)
+        assert torch.equal(plans.run(plan), x.float() @ weight.dequantize(torch.float32).T)
+    assert {access.ways for access in bank_conflicts(simulation.launched[-1].kernel) if access.in_loop} == {1}
+
+
+@pytest.mark.parametrize("product", ["gated_linear", "grouped_linear", "moe"])
+@pytest.mark.parametrize("format", ["bf16", "int4"])
+def test_gates_and_experts_on_gfx950(product, format):
+    with wl.simulate("gfx950", sms=2):
+        assert Trial(Case(product, format, (40, 128, 256)), "cpu").verify() < 4e-3

@@ -19,13 +19,14 @@ MOST_STAGES = 3
 class Direct(Relayed):
     def multiply(self, job: Job) -> RegisterTensor:
         t, x, parts = self.tiling, self.a.values, self.format.parts(self.tiling, self.a, self.b)[:-1]
-        weights = [self.shared_tensor(dtype=part.view.dtype, shape=[t.stages, *part.shape]) for part in parts]
+        weights = [part.stages(t.stages) for part in parts]
+        landings = [part.landing(tiles) for part, tiles in zip(parts, weights, strict=True)]
         x_tiles, ahead = self.shared_tensor(dtype=x.dtype, shape=[t.stages, 1, t.m, TILE_K]), t.stages - 1
 
         def fill(step: Int, stage: Int) -> None:
             """Waits count loads, so every step makes as many. Those past the end of the job read nothing."""
             at, wanted = job.first + step, job.first + step < job.end
-            for part, tiles in zip(parts, weights, strict=True):
+            for part, tiles in zip(parts, landings, strict=True):
                 self.copy_async(part.view, tiles[stage], part.offsets(job, at), mask=wanted)
             self.copy_async(x, x_tiles[stage, 0], [job.row, at * TILE_K], mask=wanted)
             self.copy_async_commit_group()
@@ -42,7 +43,7 @@ class Direct(Relayed):
             def piece(k: int, stage: Int = stage) -> RegisterTensor:
                 return self.load_shared(x_tiles[stage, :, :, k : k + PIECE])
 
-            for _ in self.format.decode(x.dtype, *(tiles[stage] for tiles in weights)).multiply(piece, total):
+            for _ in self.format.read(*(tiles[stage] for tiles in weights)).multiply(piece, total):
                 pass
             stage = 0 if stage == ahead else stage + 1
         self.copy_async_wait_group(0)
