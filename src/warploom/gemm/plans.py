@@ -11,6 +11,7 @@ import torch
 
 from warploom.gemm.costs import Model
 from warploom.gemm.formats.fp4 import Fp4Request
+from warploom.gemm.inlet import fetching
 from warploom.gemm.loops.base import MainLoop, Plan
 from warploom.gemm.loops.block_scaled import BlockScaled
 from warploom.gemm.loops.decoding import Decoding
@@ -55,6 +56,7 @@ UNEVENNESS = 1.5  # of groups' sizes, over that of rows dealt out at random
 def plans(problem: Problem, target: Target) -> list[Plan]:
     tilings = [(loop, t) for loop in LOOPS for t in loop.tilings(problem, target) if t.stages > 1]
     tilings = tilings or [(Multistage, t) for t in dict.fromkeys(Multistage.tilings(problem, target))]
+    tilings = [(loop, fetching(t, problem) if loop.advances else t) for loop, t in tilings]
     found = [Plan(loop, t, schedule) for loop, t in tilings for schedule in loop.schedules(t)]
     found = [plan for plan in found if not problem.gate or plan.loop.gates(plan.tiling, problem.format)]
     found = [plan for plan in found if not problem.out_scales or can_quantize(plan.tiling)]

@@ -61,9 +61,14 @@ class Problem(NamedTuple):
         return self.routing is not None and self.routing.tiles is not None
 
     @property
+    def can_fetch_residual(self) -> bool:
+        """Whether TMA can bring it into the buffers of the results."""
+        return self.residual is not None and self.residual.dtype == self.out.dtype and suits_tma(self.residual)
+
+    @property
     def has_long_epilogue(self) -> bool:
         """One that needs registers of its own."""
-        return bool(self.activation or self.then or self.residual or self.a_factors)
+        return bool(self.activation or self.then or self.a_factors or (self.residual and not self.can_fetch_residual))
 
     @property
     def sizes(self) -> tuple[int, Any, int, int]:
@@ -98,6 +103,7 @@ class Tiling(NamedTuple):
     store: Literal["direct", "staged", "bulk", "deferred"] = "direct"
     piece: int = 32  # along Y, of what is stored at a time
     across: int = 1  # blocks of a cluster along N, which share `a`
+    fetches: bool = False  # the residual comes by TMA
 
     def oriented(self, first: T, second: T) -> tuple[T, T]:
         """From (M, N) order to (X, Y) order, or back."""

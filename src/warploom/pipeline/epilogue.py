@@ -97,7 +97,15 @@ class Epilogue(Class):
         self.dtype, self.bias, self.gate, self.residual, self.then = dtype, bias, gate, residual, then
         self.activation = ACTIVATIONS[activation] if isinstance(activation, str) else activation
 
-    def __call__(self, total: RegisterTensor, first_column: Int, first_row: Int = 0, group: Int = 0) -> RegisterTensor:
+    def __call__(
+        self,
+        total: RegisterTensor,
+        first_column: Int,
+        first_row: Int = 0,
+        group: Int = 0,
+        residual: RegisterTensor | None = None,
+    ) -> RegisterTensor:
+        """`residual` is the tile's, if the caller has loaded it."""
         bias = self.bias if self.bias is None or len(self.bias.shape) == 1 else self.bias[group]
         rows, columns = total.shape
         if bias is not None:
@@ -108,9 +116,9 @@ class Epilogue(Class):
         if self.activation is not None:
             total = self.activation(total)
         if self.residual is not None:
-            total = total + self.load_global(self.residual, offsets=[first_row, first_column], shape=total.shape).to(
-                float32
-            )
+            if residual is None:
+                residual = self.load_global(self.residual, offsets=[first_row, first_column], shape=total.shape)
+            total = total + residual.to(float32)
         if self.then is not None:
             shape, total = total.shape, self.then(total)
             if not isinstance(total, RegisterTensor) or total.shape != shape:

@@ -7,7 +7,7 @@ from typing import Any
 
 from warploom.dtypes import int32
 from warploom.lang.builtins import Class
-from warploom.lang.values import RegisterTensor
+from warploom.lang.values import Bool, RegisterTensor
 from warploom.lang.views import GlobalTensor, SharedTensor
 
 Finish = Callable[[RegisterTensor, Any], RegisterTensor]
@@ -80,6 +80,9 @@ class DeferredOutbox(Outbox):
         self.tile, self.batch, self.row, self.column, self.sent = tile, batch, row, column, 0
         if self.cut:
             self.end = end
+
+    def is_empty(self) -> Bool:
+        return self.sent == len(self.corners)
 
     def send_next(self) -> None:
         if self.sent < len(self.corners):

@@ -37,6 +37,7 @@ class MainLoop(Script):
     rates: ClassVar[Rates]
     lends_registers = True
     quantizes = False  # it takes the problem's `unquantized` for `a`
+    advances = False  # its warpgroups call `advance`
     overlaps = False  # it loads by TMA, and gives `cuts` to its outlet
 
     def __init__(self, plan: Plan, format: Any, functions: Functions) -> None:
@@ -92,6 +93,12 @@ class MainLoop(Script):
 
     def run(self) -> None:
         raise NotImplementedError
+
+    def advance(self, outlet: Outlet, job: Job, step: Int, x: Int) -> None:
+        """At each step, by a warpgroup whose sums start that far into the job's tile."""
+        down, across = self.tiling.oriented(x, 0)
+        whole = job.end - job.first == self.schedule.all_steps  # else another block may finish the tile
+        outlet.advance(job.row + down, job.column + across, job.end - step, whole)
 
     def put(self, outlet: Outlet, sums: RegisterTensor, job: Job, x: Int, y: Int) -> None:
         """Stores sums [X, Y] that start that far into the job's tile."""

@@ -31,7 +31,7 @@ SHAPES = (
 
 class Decoding(MainLoop):
     rates = Rates.fitted("packed")
-    overlaps = True
+    overlaps = advances = True
 
     def other_warps(self) -> int:
         t = self.tiling
@@ -51,6 +51,7 @@ class Decoding(MainLoop):
                 previous: int32 = 0
                 for step in self.range(job.first, job.end, unroll=1):
                     stage = ring.take(cursor)
+                    self.advance(outlet, job, step, group * rows)
                     codes = format.codes(feed.stages, stage, 0, group * (rows // TILE_N), rows // TILE_N)
                     for k in self.static_range(0, TILE_K, PIECE):
                         self.gemm(codes.scaled(k), format.piece(feed.stages, stage, 0, k).transpose(), acc)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from warploom.gemm.formats.base import LINE_BYTES, Part
 from warploom.gemm.loops.base import MainLoop
 from warploom.gemm.problem import Operand
+from warploom.isa.tma import MAX_BOX
 from warploom.lang.builtins import Class
 from warploom.lang.values import Int, RegisterTensor
 from warploom.lang.views import SharedTensor
@@ -18,6 +19,7 @@ from warploom.pipeline.ring import PairRing
 
 REGISTERS = {2: (40, 232), 3: (32, 160)}  # of the producer's warpgroup and of each consumer, by the number of those
 GATHERING_REGISTERS = {2: (56, 224), 3: (56, 152)}  # the producer then holds the addresses of rows
+SMALL_TILE = 2048  # results. A larger one's residual would hold up the operands
 
 
 class Feed(Class):
@@ -117,7 +119,7 @@ class Feed(Class):
             for part, tile, at in self._boxes(first, step, 0):
                 if part.weights:
                     self.tma.prefetch(src=part.view, like=tile, offsets=at)
-        self._prefetch_factors(first)
+        self._prefetch_epilogue(first)
         self.wait_for_previous_kernel()  # all that the consumers do follows these loads, so they need no wait
 
         cursor = ring.cursor()
@@ -145,9 +147,15 @@ class Feed(Class):
             schedule.prefetch_upcoming(self.stages[0])
         ring.drain(cursor)
 
-    def _prefetch_factors(self, job: Job) -> None:
-        """They are read last, when nothing is left to hide a trip to memory."""
-        factors = self.loop.b.factors
+    def _prefetch_epilogue(self, job: Job) -> None:
+        """Its terms are read last, when nothing is left to hide a trip to memory."""
+        t, factors, residual = self.tiling, self.loop.b.factors, self.loop.epilogue.residual
+        small = t.m * t.n <= SMALL_TILE and t.n <= MAX_BOX
+        if residual is not None and residual.aligned and residual.contiguous_axis == 1 and small:
+            shape = [t.m, t.n]
+            layout = row_major(residual.dtype, shape)
+            like = self.shared_tensor(dtype=residual.dtype, shape=shape, layout=layout, alias=self.stages[0])
+            self.tma.prefetch(src=residual, like=like, offsets=[job.row, job.column])
         if factors is not None and factors.aligned and job.group is None and not self.loop.format.gated:
             like = self.shared_tensor(dtype=factors.dtype, shape=[self.tiling.n], alias=self.stages[0])
             self.tma.prefetch(src=factors, like=like, offsets=[job.column])

@@ -30,6 +30,7 @@ WIDEST = 192  # of one product, whose sums need registers beside the totals
 
 class Promoted(MainLoop):
     rates = Rates.fitted("promoted")
+    advances = True
 
     def other_warps(self) -> int:
         return self.producer_warps(is_wide(self.tiling))
@@ -74,11 +75,8 @@ class Promoted(MainLoop):
         y_tiles, x_tiles = t.oriented(*self.stages[:2])
         outlet = Outlet(t, self.out, self.epilogue, t.oriented(SLAB, t.piece), t.warpgroups, group)
         blocks, each = self.static_range(t.k // BLOCK), self.static_range(t.x // t.warpgroups // SLAB)
-        rows, dtype, (_, runs, run) = (
-            [(group * len(each) + slab) * SLAB for slab in each],
-            self.format.sum_dtype,
-            self.shape,
-        )
+        rows = [(group * len(each) + slab) * SLAB for slab in each]
+        dtype, (_, runs, run) = self.format.sum_dtype, self.shape
         parts = list(itertools.product(blocks, each, self.static_range(0, t.y, runs * run)))
         totals = [self.register_tensor(dtype=dtype, shape=[SLAB, t.y // run, run], init=0) for _ in each]
         # With several blocks in a stage, one is multiplied while the one before it is promoted.
@@ -88,10 +86,8 @@ class Promoted(MainLoop):
         def start(part: int, stage: Int) -> None:
             block, slab, across = parts[part]
             along_k = slice(block * BLOCK, (block + 1) * BLOCK)
-            x, y = (
-                x_tiles[stage, rows[slab] : rows[slab] + SLAB, along_k],
-                y_tiles[stage, across : across + runs * run, along_k],
-            )
+            x = x_tiles[stage, rows[slab] : rows[slab] + SLAB, along_k]
+            y = y_tiles[stage, across : across + runs * run, along_k]
             self.gemm(x, y.transpose(), products[part % len(products)], accumulate=False)
 
         for job in self.schedule:
@@ -107,6 +103,8 @@ class Promoted(MainLoop):
                     factors = self.factors(stage, block, rows[slab], job.column, across)
                     if last and step + 1 < job.end:
                         stage = self.take(cursor)
+                    if part == 0:
+                        self.advance(outlet, job, step, rows[0])
                     self.gemm_wait(0 if last else ahead)
                     if last:
                         ring.release(current)

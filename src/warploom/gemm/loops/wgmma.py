@@ -32,7 +32,7 @@ WIDTHS = {
 
 class Wgmma(MainLoop):
     rates = Rates.fitted("wgmma")
-    overlaps = True
+    overlaps = advances = True
 
     def other_warps(self) -> int:
         return self.producer_warps(is_wide(self.tiling))
@@ -58,7 +58,7 @@ class Wgmma(MainLoop):
                     if step > job.first:
                         ring.release(previous)
                     previous = stage
-                    outlet.advance()
+                    self.advance(outlet, job, step, group * height)
                 acc.wait()
                 ring.release(previous)
                 for sums, y in self.schedule.summed(acc.read().to(float32), t.warpgroups, group, over):
