@@ -1,7 +1,5 @@
 """Grouped products and mixtures of experts."""
 
-import random
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,6 +7,8 @@ from guards import Bands, aligned_rows, guarded
 from library import whole_int4
 
 import warploom as wl
+from warploom.cli.mixtures import Mixture, by_torch, by_warploom
+from warploom.gemm.routing import SortSlots, Table
 from warploom.ops.api import _described
 from warploom.ops.experts import MOE
 from warploom.targets import MAIN_TARGETS
@@ -137,10 +137,10 @@ def block(kind, count, experts=4, k=2, hidden=128, width=128):
     return [torch.randn(count, hidden).to(HALF), gate_up, down, ids, weights]
 
 
-def assert_near(out, expected, kind):
+def assert_near(out, expected, kind, note=None):
     """In each token. 16-bit values are rounded up to five times, which may tip an FP8 input to its neighbour."""
-    errors = (out.cpu().double() - expected).norm(dim=-1)
-    assert (errors <= (0.06 if kind == "fp8" else 1.2e-3) * expected.norm(dim=-1)).all(), errors / expected.norm(dim=-1)
+    errors, sizes = (out.cpu().double() - expected).norm(dim=-1), expected.norm(dim=-1)
+    assert (errors <= (0.06 if kind == "fp8" else 1.2e-3) * sizes).all(), (errors / sizes, note)
 
 
 def moe(device, *arguments, **options):
@@ -182,43 +182,74 @@ def test_a_nan_stays_in_its_token_and_a_token_may_repeat_an_expert(device, kind)
 
 
 def check_plans(kind, device, count, pick):
-    """Each product's plans, in turn, beside the other's favourite."""
-    x, gate_up, down, ids, weights = arguments = block(kind, count, experts=3, hidden=512, width=256)
+    """Each product's plans, in turn, beside the other's favourite. A tiling that has gathered and gated in the first
+    product is not built again for the second, which asks less of it."""
+    torch.manual_seed(0)
+    x, gate_up, down, ids, weights = arguments = block(kind, count, experts=3, hidden=1024, width=256)
     (first_kind, first), (second_kind, second) = (_described(w.to(device), stacked=True) for w in (gate_up, down))
     tensors = *(part.to(device) for part in (x, ids, weights)), *first, None, *second, None, None
     chain, rows, given = MOE.prepare(tensors, (first_kind, second_kind, "silu", None))
-    expected = reference(*arguments)
-    for at, layer in enumerate(chain.choice(rows)[0].layers):
-        for plan in pick(layer.ranked(rows)):
-            given[-1].fill_(torch.nan)
-            chain.varied(rows, at)(plan).run(rows, given)
-            assert_near(given[-1], expected, kind)
-
-
-@pytest.mark.parametrize("kind", KINDS)
-def test_a_sample_of_plans(kind):
-    torch.manual_seed(0)
-    with wl.simulate(sms=4) as simulation:
-        check_plans(kind, "cpu", 20, lambda plans: random.Random(kind).sample(plans, 1))
-    assert not any(built.spill_bytes for built in simulation.launched)
+    expected, trials = reference(*arguments), {}
+    for way in chain.ways[:1] if count == 1 else chain.ways[1:]:
+        favourites = [layer.choice(rows) for layer in way.layers]
+        for at, layer in enumerate(way.layers):
+            for plan in layer.ranked(rows):
+                key = plan.loop, plan.tiling._replace(stages=0, piece=0), layer.problem.out_scales is None
+                trials.setdefault(key, (plan, (way, (*favourites[:at], plan, *favourites[at + 1 :]))))
+    for plan, choice in pick(list(trials.values())):
+        given[-1].fill_(torch.nan)
+        chain.program(choice).run(rows, given)
+        assert_near(given[-1], expected, kind, plan)
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_plan_of_each_family(kind):
-    def one_of_each(plans):
-        return {(p.loop, p.schedule, p.tiling.splits > 1, p.tiling.store): p for p in plans[::-1]}.values()
+    def one_of_each(trials):
+        def family(plan, choice):
+            quantizes = choice[0].layers[0].problem.out_scales is not None
+            return plan.loop, plan.schedule, plan.tiling.splits > 1, plan.tiling.store, quantizes
 
-    torch.manual_seed(0)
-    with wl.simulate(sms=4):
+        return {family(*trial): trial for trial in trials[::-1]}.values()
+
+    with wl.simulate(sms=4) as simulation:
         check_plans(kind, "cpu", 3, one_of_each)
+    assert not any(built.spill_bytes for built in simulation.launched)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("count", [1, 500])
+@pytest.mark.parametrize(("count", "share"), [(1, slice(None)), *((500, slice(at, None, 4)) for at in range(4))])
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_larger_sample_of_plans(kind, count):
+def test_every_plan(kind, count, share):
+    check_plans(kind, "cuda", count, lambda trials: trials[share])
+
+
+@on_hopper
+def test_a_sort_places_every_slot_once_and_lists_every_row(device):
     torch.manual_seed(0)
-    check_plans(kind, "cuda", count, lambda plans: plans[:: 8 if count == 1 else 18])
+    ids = (torch.rand(400, 3) ** 3 * 7 - 1).floor().long().T.contiguous().T.to(device)  # skewed, and some -1 and 5
+    sources, places, *tables = (
+        torch.full(shape, -7, dtype=torch.int32, device=device) for shape in [(1200,), (400, 3), (1201, 4), (1201, 4)]
+    )
+    for _ in range(2):  # the second finds the tallies as the first left them
+        SortSlots(3, 5)(ids, sources, places, Table(tables[0], 8), Table(tables[1], 128))
+    chosen = (ids >= 0) & (ids < 5)
+    rows, order = places[chosen].sort()
+    assert rows.tolist() == list(range(len(rows))) and (ids[chosen][order].diff() >= 0).all()
+    assert torch.equal(sources[rows], chosen.nonzero()[order, 0].int())
+    ends = ids[chosen].bincount().cumsum(0).tolist()
+    for table, height in zip(tables, (8, 128), strict=True):
+        entries = table[1 : 1 + table[0, 0]].tolist()
+        found = [(group, top + (at - first) * height, end) for at, (group, first, top, end) in enumerate(entries)]
+        wanted = [(e, row, end) for e, end in enumerate(ends) for row in range([0, *ends][e], end, height)]
+        assert sorted(found) == wanted
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 300])
+def test_a_mixture_is_no_less_accurate_than_torchs(tokens):
+    mixture = Mixture((16, 8, 2, tokens, 256, 512), "cuda")
+    ours, torchs = ((make(mixture)().float() - mixture.expected).norm() for make in (by_warploom, by_torch))
+    assert ours <= torchs
 
 
 @pytest.mark.gpu

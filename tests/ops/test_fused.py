@@ -1,7 +1,5 @@
 """Gates, residuals and users' epilogues, and the operators that carry those and the experts."""
 
-import random
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,7 +7,11 @@ from guards import Plans, aligned_rows, guarded
 from library import whole_int4
 
 import warploom as wl
-from warploom.ops.fused import FUSED_LINEAR
+from warploom.gemm.loops.streaming import Streaming
+from warploom.gemm.plans import MOST_GATHERED
+from warploom.ops.api import _described
+from warploom.ops.fused import FUSED_LINEAR, RESIDUAL_LINEAR
+from warploom.pipeline import StreamK
 from warploom.runtime import modes
 from warploom.targets import MAIN_TARGETS
 
@@ -93,38 +95,62 @@ def test_smooth_gates(device, activation, width):
     torch.testing.assert_close(out.double(), expected, rtol=1e-5, atol=1e-9)
 
 
-def check_gated_plans(device, m, k, pick):
+def check_plans(kind, device, m, k, pick, gated):
+    """With a gate and a bias, or else with a residual."""
     torch.manual_seed(0)
-    (x, weight, sums), bias = operands("dense", m, 2 * 136, k), integers(2 * 136)
-    gate, up = (sums + bias).chunk(2, -1)
-    tensors = x.to(device), weight.to(device), None, None, None, bias.to(device)
-    plans = Plans(
-        FUSED_LINEAR, tensors, ("linear", "relu", True, None, None), aligned_rows(m, 136, dtype=HALF, device=device)
-    )
+    width = 384 if kind == "fp8" else 272
+    x, weight, sums = operands(kind, m, 2 * width if gated else width, k)
+    (name, parts), out = _described(weight.to(device)), aligned_rows(m, width, dtype=HALF, device=device)
+    if gated:
+        gate, up = (sums + (bias := integers(2 * width))).chunk(2, -1)
+        expected, tensors = gate.relu() * up, (x.to(device), *parts, bias.to(device))
+        plans = Plans(FUSED_LINEAR, tensors, (name, "relu", True, None, None), out)
+    else:
+        expected = sums + (residual := integers(m, width))
+        plans = Plans(RESIDUAL_LINEAR, (x.to(device), residual.to(device), *parts, None), (name, None, None, None), out)
     assert not plans.layer.after
     for plan in pick(plans.ranked):
-        assert torch.equal(plans.run(plan).cpu(), (gate.relu() * up).half()), plan
+        assert torch.equal(plans.run(plan).cpu(), expected.half()), plan
 
 
-def test_hopper_gates_16_bit_sums_in_each_kind_of_plan():
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_family_of_plans_gates(kind):
     def one_of_each(plans):
-        random.Random(0).shuffle(plans)
-        kinds = [
-            lambda t: t.splits > 1,
-            lambda t: t.peers > 1 and t.swap,
-            lambda t: t.store == "deferred" and not t.swap,
-        ]
-        return [next(plan for plan in plans if kind(plan.tiling)) for kind in kinds]
+        return {(p.loop, p.tiling.swap, p.tiling.splits > 1 and p.tiling.swap): p for p in plans[::-1]}.values()
 
     with wl.simulate(sms=4):
-        check_gated_plans("cpu", 40, 520, one_of_each)
+        check_plans(kind, "cpu", 40, 512, one_of_each, gated=True)
+
+
+@pytest.mark.parametrize(("kind", "k"), [("dense", 64), ("dense", 1024), ("int4", 384), ("fp8", 384)])
+def test_a_residual_is_fetched_for_one_job_after_another(kind, k):
+    def largest(plans):
+        fetching = sorted((p for p in plans if p.tiling.fetches), key=lambda p: p.tiling.m * p.tiling.n)
+        return {p.tiling.store: p for p in fetching if p.tiling.sharers == 1}.values()
+
+    with wl.simulate(sms=1) as simulation:
+        check_plans(kind, "cpu", 72, k, largest, gated=False)
+    assert simulation.launched and not any(built.spill_bytes for built in simulation.launched)
 
 
 @pytest.mark.gpu
-def test_a_sample_of_gated_plans():
-    if torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("only Hopper gates in the epilogue")
-    check_gated_plans("cuda", 264, 1160, lambda plans: plans[::10])
+@pytest.mark.parametrize("share", range(3))
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_gated_plan_that_experts_lack(kind, share):
+    def others(plans):
+        def is_for_experts(loop, t, schedule):
+            plain = t.sharers == 1 and t.splits <= 2 and schedule is not StreamK
+            return plain and t.m <= (1 if loop is Streaming else MOST_GATHERED)
+
+        return [plan for plan in plans if not is_for_experts(*plan)][share::3]
+
+    check_plans(kind, "cuda", 264, 1152, others, gated=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_plan_that_fetches_a_residual(kind):
+    check_plans(kind, "cuda", 9000, 1152, lambda plans: [plan for plan in plans if plan.tiling.fetches], gated=False)
 
 
 @pytest.mark.parametrize(
