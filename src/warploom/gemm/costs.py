@@ -19,6 +19,9 @@ UNIT = 64 * 64 * 16  # multiply-adds
 MMA_WIDTH = 8  # of the narrowest product
 QUANTIZER = 2.0  # microseconds that its launch adds to a product of few rows
 BAND_ROWS = 16  # about how many rows of tiles a wave has, if it can
+# Of groups, as fitted to three models' experts on an H100.
+WARP_GATHER, L2_GATHER = 0.018, 0.075  # microseconds for a KiB of chosen rows by one warp, and for a megabyte in L2
+GROUP_REREAD = 0.08  # as `Rates.reread`
 QUANTILES = [NormalDist().inv_cdf((at + 0.5) / 16) for at in range(16)]
 FITTED = tomllib.loads(Path(__file__).with_name("rates.toml").read_text(encoding="utf-8"))
 
@@ -83,10 +86,12 @@ class Model:
         self.columns = SimpleNamespace(**{name: np.array([row[name] for row in rows]) for name in rows[0]})
         self.sizes, self.sms = sizes, sms
 
-    def microseconds(self, batches: Any, m: Any, n: int, k: int, r: Rates, spread: Any = None) -> Any:
+    def microseconds(
+        self, batches: Any, m: Any, n: int, k: int, r: Rates, spread: Any = None, gathers: bool = False
+    ) -> Any:
         """Of each tiling, or infinity if it cannot do the product. `m` may be a column of values.
 
-        If batches differ in their rows, `m` is the mean and `spread` the standard deviation.
+        If batches are groups, `m` is the mean of their rows and `spread` the standard deviation. It is 0 if unsorted.
         """
         w, sms, (a_size, b_size, out_size) = self.columns, self.sms, self.sizes
 
@@ -99,6 +104,11 @@ class Model:
         jobs, cluster = batches * rows * columns, w.peers * w.across * w.splits
         turns = np.ceil(jobs / np.maximum(1, clusters_at_once(cluster, sms)))  # tiles on the busiest multiprocessor
         waves = np.ceil(turns / w.resident)
+        if spread is not None:
+            # How many jobs sorted groups have is a matter of chance. Unsorted ones crowd where there is room first.
+            mean = jobs / np.maximum(1, clusters_at_once(cluster, sms))
+            turns = np.where(spread > 0, np.maximum(1, mean + 0.5), waves * w.resident)
+            waves = np.where(spread > 0, np.maximum(1, mean / w.resident + 0.5), waves)
         steps, area = np.ceil(np.ceil(k / w.k) / w.splits), w.m * w.n / 4096
 
         # The block with the most rows out of range sets the pace, but only for as many turns as such blocks last.
@@ -114,6 +124,7 @@ class Model:
             r.load * (w.m * a_row + w.n * b_row) + r.missing * (missing_a + missing_b),
         )
         serial = (r.serial_multiply * multiply + r.serial_arithmetic * w.arithmetic) * 4 / w.warps + r.step
+        copying = gathers * WARP_GATHER * w.m * a_row / np.where((w.m > 32) & (w.blocks_per_sm == 1), 4, 1)
         finish = np.where(w.splits > 1, r.reduce + r.reduce_area * area, r.tile + r.store * area * (1 - w.hidden_store))
         between, blocks, meeting, straddles = (waves - 1) * finish, jobs * cluster / waves, 0, np.False_
         if w.streamed.any():
@@ -130,13 +141,14 @@ class Model:
             np.where(straddles & (plain == 1), 1, share) for share, plain in ((of_a, w.across), (of_b, w.peers))
         )
         fetched = jobs * cluster * steps * (w.m * a_row * of_a + w.n * b_row * of_b) / 1024
+        reread = r.reread if spread is None else GROUP_REREAD
         streaming = slowest(
             turns * steps * throughput + between,
-            waves * steps * slowest(serial, r.latency / np.maximum(1, w.stages - 1)) + between,
-            r.l2 * fetched,
+            waves * steps * slowest(serial, copying, r.latency / np.maximum(1, w.stages - 1)) + between,
+            r.l2 * fetched + gathers * L2_GATHER * batches * m * columns * k * a_size / 1e6,
             r.memory
             * batches
-            * (k * (m * a_size + n * b_size * (1 + r.reread * np.minimum(rows - 1, 1))) + out_size * m * n)
+            * (k * (m * a_size + n * b_size * (1 + reread * np.minimum(rows - 1, 1))) + out_size * m * n)
             / 1e6,
         )
         alone = w.fits == np.minimum(np.ceil(turns), w.resident)

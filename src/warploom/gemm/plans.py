@@ -50,7 +50,7 @@ LOOPS: list[type[MainLoop]] = [
 ]
 SHORTLIST = 12  # how many of the model's favourites tuning tries
 MOST_GATHERED = 160  # rows of a tile, whose addresses the producer's registers can hold
-UNEVENNESS = 1.5  # of groups' sizes, over that of rows dealt out at random
+UNEVENNESS = 1.25  # of groups' sizes, over that of rows dealt out at random
 
 
 def plans(problem: Problem, target: Target) -> list[Plan]:
@@ -128,7 +128,7 @@ class Layer:
         groups = self.problem.b.shape[0]
         used = m if routing.ids else groups * (1 - (1 - 1 / groups) ** m)  # if rows are dealt out at random
         spread = UNEVENNESS * np.sqrt(np.maximum(0, m / used - 1) * (1 - 1 / groups))
-        return self.model.microseconds(used, m / used, n, k, self.rates, spread)
+        return self.model.microseconds(used, m / used, n, k, self.rates, spread, routing.sources is not None)
 
     def ranked(self, rows: int) -> list[Plan]:
         """Those that can do the product, with the cost model's favourite first."""
