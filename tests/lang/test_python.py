@@ -260,3 +260,12 @@ def test_a_function_whose_text_is_lost_is_refused(tmp_path):
 
     with pytest.raises(wl.CompileError, match=r"helpers.py has changed since `constant` was imported"):
         run(kernel)
+
+
+def test_a_list_of_run_time_values_is_true_unless_it_is_empty():
+    def kernel(self, out: ~int32):
+        self.begin()
+        tiles = [self.arange(4)]
+        self.record(out, bool(tiles) + 2 * bool(tiles[1:]))
+
+    assert run(kernel) == [1]

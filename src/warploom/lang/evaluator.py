@@ -165,7 +165,9 @@ class Evaluator:
         # A class may keep its arguments. Those of `zip`, `list` and the like only pass through on their way to a name.
         if mutating or (isinstance(callee, type) and callee.__module__ not in ("builtins", "itertools")):
             args, kwargs = stored(args), stored(kwargs)
-        flat = [item for arg in args for item in (arg if isinstance(arg, list | tuple) else [arg])]
+        flat = [
+            item for arg in args for item in (arg if isinstance(arg, list | tuple) and callee is not bool else [arg])
+        ]
         if any(callee is name for name in RUN_TIME_BUILTINS) and any(isinstance(item, Value) for item in flat):
             callee = RUN_TIME_BUILTINS[callee]
         try:
