@@ -17,7 +17,6 @@ from warploom.pipeline.stream_k import StreamK
 
 UNIT = 64 * 64 * 16  # multiply-adds
 MMA_WIDTH = 8  # of the narrowest product
-QUANTIZER = 2.0  # microseconds that its launch adds to a product of few rows
 BAND_ROWS = 16  # about how many rows of tiles a wave has, if it can
 # Of groups, as fitted to three models' experts on an H100.
 WARP_GATHER, L2_GATHER = 0.018, 0.075  # microseconds for a KiB of chosen rows by one warp, and for a megabyte in L2
@@ -38,6 +37,7 @@ class Work(NamedTuple):
     streamed: bool = False  # its schedule is `StreamK`
     overlapped: bool = False  # its last tile moves up, to end where M does
     quantizes: bool = False  # it does the quantiser's work too, for no more rows than one tile has
+    searches: bool = False  # and first reads those rows whole, for their largest values
 
 
 class Rates(NamedTuple):
@@ -71,6 +71,10 @@ class Rates(NamedTuple):
     publish: float = 1.5  # of stream-K: to store a part and count it in
     gather: float = 0.2  # to fetch another's part
     gather_area: float = 0.2  # more, for each 64 x 64 sums that a block stores or fetches
+    quantizer: float = 2.0  # as a launch of its own
+    quantize: float = 0.04  # 1024 values, within a product
+    search: float = 0.6  # for rows' largest values
+    search_area: float = 0.045  # more, for each 1024 values
     sharpness: float = 1  # of the maximum over limits, which overlap imperfectly
 
     @staticmethod
@@ -118,12 +122,13 @@ class Model:
         missing_a = missing_a if spread is None else 0  # a group's tile goes on into the next group
         missing_b = np.minimum(columns * w.n * w.across - n, w.n) * b_row / w.peers / np.minimum(columns, turns)
         multiply = np.maximum(w.m, MMA_WIDTH) * w.n * w.k / UNIT * np.where(w.narrow, r.narrow_multiply, r.multiply)
+        quantizing = w.quantizes * r.quantize * m * w.k / 1024
         throughput = slowest(
-            multiply + r.arithmetic * w.arithmetic,
+            multiply + r.arithmetic * w.arithmetic + quantizing,
             r.read * w.reads,
             r.load * (w.m * a_row + w.n * b_row) + r.missing * (missing_a + missing_b),
         )
-        serial = (r.serial_multiply * multiply + r.serial_arithmetic * w.arithmetic) * 4 / w.warps + r.step
+        serial = (r.serial_multiply * multiply + r.serial_arithmetic * w.arithmetic) * 4 / w.warps + r.step + quantizing
         copying = gathers * WARP_GATHER * w.m * a_row / np.where((w.m > 32) & (w.blocks_per_sm == 1), 4, 1)
         finish = np.where(w.splits > 1, r.reduce + r.reduce_area * area, r.tile + r.store * area * (1 - w.hidden_store))
         between, blocks, meeting, straddles = (waves - 1) * finish, jobs * cluster / waves, 0, np.False_
@@ -155,7 +160,9 @@ class Model:
         crowded = ~alone & (blocks > 0.85 * sms)
         streaming *= 1 + r.crowding * crowded
         fixed = r.launch + r.alone * alone + r.cluster * (cluster > 1) + r.last_store * area + finish
-        fixed = fixed + np.where(w.quantizes, np.where(m > w.m, np.inf, 0), QUANTIZER * w.quantizes.any())
+        if w.quantizes.any():
+            within = np.where(m > w.m, np.inf, w.searches * (r.search + r.search_area * m * k / 1024))
+            fixed = fixed + np.where(w.quantizes, within, r.quantizer)
         return np.where(np.ceil(max(k, 1) / w.k) < w.splits, np.inf, fixed + streaming + meeting)
 
     def _streamed(self, jobs: Any, steps: Any, finish: Any, r: Rates) -> tuple[Any, ...]:

@@ -19,7 +19,7 @@ from warploom.quant.fp8 import BLOCK
 Scaling = Callable[[RegisterTensor, Job, Int, Int], RegisterTensor]
 
 
-def _as_they_are(sums: RegisterTensor, *_: object) -> RegisterTensor:
+def as_they_are(sums: RegisterTensor, *_: object) -> RegisterTensor:
     return sums
 
 
@@ -71,7 +71,7 @@ class Outlet(Class):
         job: Job,
         down: Int,
         across: Int,
-        scaled: Scaling = _as_they_are,
+        scaled: Scaling = as_they_are,
         scales: GlobalTensor | None = None,
     ) -> None:
         """The sums start that far into the job's tile. They are `scaled` a piece at a time, which spares registers.

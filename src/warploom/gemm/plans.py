@@ -18,12 +18,14 @@ from warploom.gemm.loops.decoding import Decoding
 from warploom.gemm.loops.direct import Direct
 from warploom.gemm.loops.multistage import Multistage
 from warploom.gemm.loops.promoted import Promoted
+from warploom.gemm.loops.quantizing import Quantizing
 from warploom.gemm.loops.relayed import Relayed
 from warploom.gemm.loops.rescaling import Rescaling
 from warploom.gemm.loops.sliced import Sliced
 from warploom.gemm.loops.streaming import GroupStreaming, Streaming
 from warploom.gemm.loops.tcgen05 import Tcgen05
 from warploom.gemm.loops.unpacking import Unpacking
+from warploom.gemm.loops.unpromoted import Unpromoted
 from warploom.gemm.loops.wgmma import Wgmma
 from warploom.gemm.outlet import can_quantize
 from warploom.gemm.problem import Operand, Problem
@@ -37,6 +39,8 @@ from warploom.targets import Target
 LOOPS: list[type[MainLoop]] = [
     Wgmma,
     Promoted,
+    Unpromoted,
+    Quantizing,
     Decoding,
     Sliced,
     Relayed,

@@ -147,7 +147,7 @@ class QuantizeActivations(Script):
         self.attrs.warps = 4
         rows, blocks = self.num_threads * RUN // BLOCK, scales.shape[1]
         self.attrs.blocks = cdiv(x.shape[0], rows) * blocks
-        band, block = divmod(self.blockIdx.x, blocks)
+        band, block = divmod(self.gridDim.x - 1 - self.blockIdx.x, blocks)  # what is written last is then wanted first
 
         self.allow_next_kernel()  # the product that follows can already fetch its weights
         self.wait_for_previous_kernel()

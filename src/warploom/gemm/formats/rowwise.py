@@ -51,9 +51,9 @@ class QuantizeRows(Script):
 
     def __call__(self, x: GlobalTensor, static: GlobalTensor | None, codes: GlobalTensor, scales: GlobalTensor) -> None:
         threads = min(MOST_THREADS, cdiv(self.k, 128 * RUN) * 128)
-        runs, row = cdiv(self.k, threads * RUN) if self.k <= threads * RUN * MOST_RUNS else 1, self.blockIdx.x
+        runs = cdiv(self.k, threads * RUN) if self.k <= threads * RUN * MOST_RUNS else 1
         self.attrs.blocks, self.attrs.warps = x.shape[0], threads // self.target.warp_size
-        width = runs * threads * RUN
+        width, row = runs * threads * RUN, self.gridDim.x - 1 - self.blockIdx.x  # as in `QuantizeActivations`
 
         def read(first: Int) -> RegisterTensor:
             values = self.load_global(x[row], offsets=[first], shape=[width])

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from warploom.dtypes import float32
 from warploom.gemm.costs import Rates, Work
-from warploom.gemm.outlet import Outlet
+from warploom.gemm.outlet import Outlet, as_they_are
 from warploom.gemm.problem import Functions, Operand, Problem, Tiling
 from warploom.lang.values import Int, RegisterTensor, cdiv
 from warploom.lang.views import GlobalTensor
@@ -100,19 +101,21 @@ class MainLoop(Script):
         whole = job.end - job.first == self.schedule.all_steps  # else another block may finish the tile
         outlet.advance(job.row + down, job.column + across, job.end - step, whole)
 
-    def put(self, outlet: Outlet, sums: RegisterTensor, job: Job, x: Int, y: Int) -> None:
-        """Stores sums [X, Y] that start that far into the job's tile."""
-        t = self.tiling
-        outlet.put(self.format.turned(sums) if t.swap else sums, job, *t.oriented(x, y), self.scaled, self.out_scales)
+    def put(self, outlet: Outlet, sums: RegisterTensor, job: Job, x: Int, y: Int, scaled: bool = False) -> None:
+        """Stores sums [X, Y] that start that far into the job's tile, with their factors unless already `scaled`."""
+        t, scaling = self.tiling, as_they_are if scaled else self.scaled
+        outlet.put(self.format.turned(sums) if t.swap else sums, job, *t.oriented(x, y), scaling, self.out_scales)
 
     def scaled(self, sums: RegisterTensor, job: Job, down: Int, across: Int) -> RegisterTensor:
         """Sums [M, N] that start that far into the job's tile, times their rows' and columns' factors."""
-        columns, of_a, of_b = sums.shape[1], self.row_factors(job, down, len(sums)), self.matrix(job).factors
-        if of_b is not None:
-            sums = sums * self.epilogue.of_columns(
-                of_b, job.column + across // (2 if self.format.gated else 1), columns
-            )
-        return sums if of_a is None else sums * of_a.unsqueeze(1)
+        return math.prod(self.factors_of(job, down, across, sums.shape), start=sums)
+
+    def factors_of(self, job: Job, down: Int, across: Int, shape: Sequence[int]) -> list[RegisterTensor]:
+        """Those of the columns as [1, N], and those of the rows as [M, 1], where there are any."""
+        column, of_b = job.column + across // (2 if self.format.gated else 1), self.matrix(job).factors
+        found = [] if of_b is None else [self.epilogue.of_columns(of_b, column, shape[1]).unsqueeze(0)]
+        of_a = self.row_factors(job, down, shape[0])
+        return found if of_a is None else [*found, of_a.unsqueeze(1)]
 
     def row_factors(self, job: Job, down: Int, count: int) -> RegisterTensor | None:
         if self.a.factors is None:

@@ -30,7 +30,7 @@ WIDEST = 192  # of one product, whose sums need registers beside the totals
 
 class Promoted(MainLoop):
     rates = Rates.fitted("promoted")
-    advances = True
+    advances = overlaps = True
 
     def other_warps(self) -> int:
         return self.producer_warps(is_wide(self.tiling))

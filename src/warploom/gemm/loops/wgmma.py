@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 from warploom.dtypes import float32, int32
@@ -59,10 +60,14 @@ class Wgmma(MainLoop):
                         ring.release(previous)
                     previous = stage
                     self.advance(outlet, job, step, group * height)
+                # With registers to spare, factors are loaded under the last products.
+                corner, shape = t.oriented(group * height, 0), t.oriented(height, t.y)
+                factors = self.factors_of(job, *corner, shape) if t.warpgroups == 2 and not t.swap else []
                 acc.wait()
                 ring.release(previous)
-                for sums, y in self.schedule.summed(acc.read().to(float32), t.warpgroups, group, over):
-                    self.put(outlet, sums, job, group * height, y)
+                total = math.prod(factors, start=acc.read().to(float32))
+                for sums, y in self.schedule.summed(total, t.warpgroups, group, over):
+                    self.put(outlet, sums, job, group * height, y, scaled=bool(factors))
             outlet.close()
 
     @staticmethod
