@@ -14,8 +14,8 @@ from warploom.targets import MAIN_TARGETS
 class SumOfTiles(wl.Script):
     """Sums `steps` tiles of [16, 32], `laps` times over."""
 
-    def __init__(self, stages, transposed=False, row_stride=32):
-        self.stages, self.transposed, self.row_stride = stages, transposed, row_stride
+    def __init__(self, stages, transposed=False, row_stride=32, woven=False):
+        self.stages, self.transposed, self.row_stride, self.woven = stages, transposed, row_stride, woven
 
     def __call__(self, laps: int32, steps: int32, x_ptr: ~float32, out_ptr: ~float32):
         self.attrs.blocks, self.attrs.warps = 1, 2
@@ -23,15 +23,16 @@ class SumOfTiles(wl.Script):
         x = self.global_view(x_ptr, shape=[8, 16, 32], strides=strides)
         total = self.register_tensor(dtype=float32, shape=[16, 32], init=0)
         for _ in range(laps):
-            for (tile,) in pipelined(steps, Load(x, [16, 32], lambda step: [step, 0, 0]), stages=self.stages):
+            load = Load(x, [16, 32], lambda step: [step, 0, 0])
+            for (tile,) in pipelined(steps, load, stages=self.stages, woven=self.woven):
                 total += self.load_shared(tile)
         self.store_global(self.global_view(out_ptr, shape=[16, 32]), total, offsets=[0, 0])
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_90a", "gfx942"])
+@pytest.mark.parametrize(("target", "woven"), [("sm_80", False), ("sm_80", True), ("sm_90a", False), ("gfx942", False)])
 @pytest.mark.parametrize("stages", [1, 2, 3])
-def test_every_step_sees_its_own_tile_on_every_lap(target, stages):
-    x, out, kernel = torch.randint(99, (8, 16, 32)).float(), torch.empty(16, 32), SumOfTiles(stages)
+def test_every_step_sees_its_own_tile_on_every_lap(target, woven, stages):
+    x, out, kernel = torch.randint(99, (8, 16, 32)).float(), torch.empty(16, 32), SumOfTiles(stages, woven=woven)
     for laps, steps in (1, 0), (1, 1), (3, 2), (2, 7):
         with wl.simulate(target):
             kernel(laps, steps, x, out)
@@ -53,7 +54,7 @@ def test_transposed_and_unaligned_views(target):
     [
         ("sm_90a", 32, True, True),
         ("sm_80", 32, False, True),
-        ("sm_90a", 33, False, False),
+        ("sm_90a", 33, False, True),
         ("gfx942", 32, False, False),
     ],
 )

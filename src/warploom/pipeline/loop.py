@@ -12,7 +12,7 @@ from warploom.errors import CompileError
 from warploom.lang.builtins import Class
 from warploom.lang.context import axis_of, builder, constant_int
 from warploom.lang.memory import fit_stages
-from warploom.lang.values import Int, RegisterTensor
+from warploom.lang.values import Bool, Int, RegisterTensor
 from warploom.lang.views import GlobalTensor, SharedTensor
 from warploom.pipeline.relay import Convert, Leg, Relay
 from warploom.pipeline.ring import Ring
@@ -20,6 +20,7 @@ from warploom.pipeline.ring import Ring
 Tiles = list[SharedTensor]
 Matrix = TypeVar("Matrix", SharedTensor, RegisterTensor)
 BARRIER_BYTES = 16  # for each stage
+NARROWEST_COPY = 4  # bytes, by cp.async
 
 
 class PageTable(NamedTuple):
@@ -45,15 +46,18 @@ class Load(NamedTuple):
     convert: Convert | None = None
 
 
-def pipelined(steps: Int, *loads: Load, stages: int = 4, dependent: bool = False, tma: bool = True) -> Iterator[Tiles]:
+def pipelined(
+    steps: Int, *loads: Load, stages: int = 4, dependent: bool = False, tma: bool = True, woven: bool = False
+) -> Iterator[Tiles]:
     """Gives each step a shared tile for each load, while those of later steps are on their way.
 
     The body may read the tiles and start one `gemm` on them. After the loop all products are complete, the group is in
     step and the tiles' memory is free. `stages` is cut to what fits. With `dependent`, the loop begins with
     `wait_for_previous_kernel` and ends with `allow_next_kernel`. Without `tma` it does not use the copy engine, which
-    takes longer to start than small tiles take to copy.
+    takes longer to start than small tiles take to copy. With `woven`, threads issue their copies among the body's
+    products, and so ask a `Load` for the offsets of a few steps past the end too.
     """
-    yield from _Loop(steps, [_Operand(load) for load in loads], stages, dependent, tma).run()
+    yield from _Loop(steps, [_Operand(load) for load in loads], stages, dependent, tma, woven).run()
 
 
 class _Operand(Class):
@@ -71,12 +75,13 @@ class _Operand(Class):
         if load.convert:
             self.dtype = load.convert(self.register_tensor(dtype=view.dtype, shape=shape)).dtype
         self.nbytes = math.prod(shape) * self.dtype.nbytes
-        whole_pieces = self.shape[1] * view.dtype.nbytes % 16 == 0
-        self.copyable = view.aligned and view.contiguous_axis == self.dims[-1] and whole_pieces and not load.convert
         box = view.window([0] * len(view.shape), self.shape, self.dims)
+        in_rows = view.contiguous_axis == self.dims[-1] and not load.convert
+        self.copyable = in_rows and box.vector_length() * view.dtype.nbytes >= NARROWEST_COPY
+        aligned = in_rows and view.aligned and self.shape[1] * view.dtype.nbytes % 16 == 0
         described, words = can_describe(builder().kernel, box), view.dtype.bits == 32 and not load.convert
-        self.direct = (self.copyable or words) and load.rows is None and within_reach(box)
-        self.suits_tma = self.copyable and view.suits_tma and described and self.nbytes % 128 == 0 and load.rows is None
+        self.direct = (aligned or words) and load.rows is None and within_reach(box)
+        self.suits_tma = aligned and view.suits_tma and described and self.nbytes % 128 == 0 and load.rows is None
 
     def as_declared(self, tile: Matrix) -> Matrix:
         return tile.transpose() if self.turned else tile
@@ -108,10 +113,12 @@ class _Operand(Class):
 
 
 class _Loop(Class):
-    def __init__(self, steps: Int, operands: list[_Operand], stages: int, dependent: bool, tma: bool) -> None:
+    def __init__(
+        self, steps: Int, operands: list[_Operand], stages: int, dependent: bool, tma: bool, woven: bool
+    ) -> None:
         if not operands:
             raise CompileError("a pipelined loop needs at least one `Load`")
-        self.steps, self.operands, self.dependent = steps, operands, dependent
+        self.steps, self.operands, self.dependent, self.woven = steps, operands, dependent, woven
         self.direct = self.target.has("direct_loads") and all(operand.direct for operand in operands)
         copyable = self.direct or (self.target.has("cp.async") and all(operand.copyable for operand in operands))
         whole_warps = self.num_threads % self.target.warp_size == 0
@@ -188,10 +195,13 @@ class _Loop(Class):
     def _by_async_copies(self) -> Iterator[Tiles]:
         """One barrier a step says both that this stage is full and that the last one is free."""
 
+        def copy(step: Int, wanted: Bool | None = None) -> None:
+            for operand, tile in self._stage(step % self.stages):
+                self.copy_async(dst=tile, mask=wanted, **operand.place(step))
+
         def fill(step: Int) -> None:
             if step < self.steps:
-                for operand, tile in self._stage(step % self.stages):
-                    self.copy_async(dst=tile, **operand.place(step))
+                copy(step)
             self.copy_async_commit_group()
 
         for step in range(self.stages - 1):
@@ -199,9 +209,16 @@ class _Loop(Class):
         for step in range(self.steps):
             self.copy_async_wait_group(self.stages - 2)
             self.sync()
-            fill(step + self.stages - 1)
+            later = step + self.stages - 1
+            if not self.woven:
+                fill(later)
             yield self._consumed(step % self.stages)
+            if self.woven:  # ptxas moves nothing across a branch, or a copy across a read of shared memory
+                copy(later, later < self.steps)
+                self.copy_async_commit_group()
             self.gemm_wait(0)
+        if self.woven:
+            self.copy_async_wait_group(0)
 
     def _by_direct_loads(self) -> Iterator[Tiles]:
         """The same, but waits count loads, so every step makes as many. Those past the end read nothing."""
