@@ -1,14 +1,17 @@
-"""The multistage kernel: every tiling, and operands of every kind of stride."""
+"""The multistage kernels: every tiling, and operands of every kind of stride."""
 
 import re
 
 import guards
 import pytest
 import torch
+from library import assert_sound
 
 import warploom as wl
+from warploom.gemm.loops.multistage import Multistage
+from warploom.ops.api import prepare_linear
 from warploom.ops.products import MATMUL
-from warploom.pipeline import chiplet_order
+from warploom.pipeline import StreamK, chiplet_order
 
 
 def integers(*shape, device, dtype=torch.float16):
@@ -25,7 +28,37 @@ def test_every_plan(device, k):
     a, b = integers(2, 70, k, device=device), integers(2, 40, k, device=device)
     plans = guards.Plans(MATMUL, (a, b.mT), (None,), guards.aligned_rows(2, 70, 40, dtype=torch.float32, device=device))
     for plan in plans.ranked:
-        assert plan.loop.__name__ == "Multistage" and torch.equal(plans.run(plan), a.float() @ b.float().mT), plan
+        assert issubclass(plan.loop, Multistage) and torch.equal(plans.run(plan), a.float() @ b.float().mT), plan
+
+
+@pytest.mark.parametrize(("k", "width"), [(268, 8), (266, 4), (265, None)])
+@pytest.mark.parametrize(("target", "instruction"), [("sm_80", "HMMA"), ("sm_90a", "HGMMA")])
+def test_rows_are_copied_as_widely_as_their_alignment_allows(target, instruction, k, width):
+    x, w = integers(70, k, device="cpu"), integers(44, k, device="cpu")
+    with wl.simulate(target) as simulation:
+        plans = guards.Plans.of_linear(x, w, x.new_empty(70, 44))
+        out = plans.run(max(plans.ranked, key=lambda plan: plan.tiling.m * plan.tiling.n))
+    assert torch.equal(out, (x.float() @ w.float().T).half())
+    (built,) = simulation.launched
+    assert set(re.findall(r"copy_async_(\d+)", built.source)) == ({str(width)} if width else set())
+    assert_sound(built, instruction if width else None)
+
+
+def test_a_stream_of_k_gives_each_block_its_own_steps(device):
+    x, w = integers(2, 9, 1040, device=device), integers(2, 70, 1040, device=device)
+    with wl.simulate(sms=7):
+        plans = guards.Plans(MATMUL, (x, w.mT), (None,), x.new_empty(2, 9, 70))
+        out = plans.run(next(plan for plan in plans.ranked if plan.schedule is StreamK))
+    assert torch.equal(out, (x.float() @ w.float().mT).half())
+
+
+@pytest.mark.parametrize("kind", [None, "int4", "fp8"])
+@pytest.mark.parametrize("target", ["sm_80", "sm_89", "gfx942"])
+def test_few_rows_by_a_narrow_layer_divide_k(target, kind):
+    w = torch.ones(256, 16384, dtype=torch.float16)
+    with wl.simulate(target):
+        layer = prepare_linear(w[:8], wl.quantize(w, kind) if kind else w).layer
+    assert layer.choice(8).schedule is StreamK
 
 
 def test_broadcast_batches_and_transposed_operands(device):

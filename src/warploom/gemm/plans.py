@@ -22,6 +22,7 @@ from warploom.gemm.loops.quantizing import Quantizing
 from warploom.gemm.loops.relayed import Relayed
 from warploom.gemm.loops.rescaling import Rescaling
 from warploom.gemm.loops.sliced import Sliced
+from warploom.gemm.loops.staggered import Staggered
 from warploom.gemm.loops.streaming import GroupStreaming, Streaming
 from warploom.gemm.loops.tcgen05 import Tcgen05
 from warploom.gemm.loops.unpacking import Unpacking
@@ -42,11 +43,12 @@ LOOPS: list[type[MainLoop]] = [
     Unpromoted,
     Quantizing,
     Decoding,
-    Sliced,
+    Staggered,
     Relayed,
     Direct,
     Streaming,
     GroupStreaming,
+    Sliced,  # a layer takes the rates of its first loop, and `Streaming` has the more plans to tell apart
     Tcgen05,
     Rescaling,
     Unpacking,

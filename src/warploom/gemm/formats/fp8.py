@@ -108,10 +108,11 @@ class BlockFp8(Fp8Pairs):
         return width % BLOCK == 0 and Format.can_gate(self, b, width)
 
     def loads(self, t: Tiling, a: Operand, b: Operand, job: Job) -> list[Load]:
-        """AMD's loads return in order, so a step that fetched its own scales would wait for the next one's tiles."""
+        """Scales come with the tiles, unless TMA brings those. A step that fetched its own would hold their addresses,
+        and on AMD, whose loads return in order, wait for the next one's tiles."""
         assert a.scales is not None and b.scales is not None
         loads = Fp8Pairs.loads(self, t, a, b, job)
-        if self.target.vendor != "amd":
+        if self.target.has("tma") or self.gated:
             return loads
         of_a = Load(a.scales, [t.m, 1], lambda step: [job.row, job.first + step], rows=loads[1].rows)
         return [*loads, of_a, Load(b.scales, [1, 1], lambda step: [job.column // BLOCK, job.first + step])]

@@ -23,22 +23,21 @@ from warploom.targets import Target
 
 # As (tokens, rows, warps along N, warps along K, blocks on a multiprocessor).
 SHAPES = (
-    (8, 32, 1, 8, 1),
-    (8, 64, 2, 4, 1),
-    (8, 128, 4, 2, 2),
-    (16, 32, 1, 4, 1),
-    (16, 64, 2, 4, 1),
-    (16, 128, 4, 2, 2),
-    (32, 64, 2, 2, 1),
-    (32, 128, 4, 2, 1),
-    (64, 64, 4, 1, 1),
+    (8, 32, 1, 4, 2),
+    (16, 32, 1, 4, 2),
+    (16, 64, 2, 2, 2),
+    (16, 128, 4, 1, 3),
+    (32, 64, 2, 4, 1),
+    (64, 64, 2, 2, 1),
     (64, 128, 4, 1, 2),
+    (64, 256, 8, 1, 1),
 )
+STREAMED = (16, 64), (32, 64), (64, 128)
 MOST_STAGES = 4
 
 
 class Sliced(MainLoop):
-    rates = Rates.fitted("packed")
+    rates = Rates.fitted("sliced")
 
     def run(self) -> None:
         t = self.tiling
@@ -106,13 +105,17 @@ class Sliced(MainLoop):
     def tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
         if target.has("cp.async") and not target.features & {"wgmma", "tcgen05"} and isinstance(problem.format, Packed):
             for tokens, rows, across, slices, blocks in SHAPES:
-                t = Tiling(tokens, rows, slices * TILE_K, across * slices, swap=True, blocks_per_sm=blocks)
-                t = t if problem.format.stages(t, target, MOST_STAGES, 0) > 1 else t._replace(blocks_per_sm=1)
-                yield t._replace(stages=problem.format.stages(t, target, MOST_STAGES, 0))
+                if tokens <= 16 and target.has("tma"):
+                    continue  # `Streaming` is faster
+                t = Tiling(tokens, rows, slices * TILE_K, across * slices, swap=True)
+                crowds = (t._replace(blocks_per_sm=count) for count in range(blocks, 0, -1))
+                fitted = [t._replace(stages=problem.format.stages(t, target, MOST_STAGES, 0)) for t in crowds]
+                least = 2 if tokens >= 64 else 3  # a step of so many products outlasts a load
+                yield next((t for t in fitted if t.stages >= least), fitted[-1])
 
     @staticmethod
     def schedules(t: Tiling) -> list[type[Tiles]]:
-        return [Tiles, StreamK] if t.m <= 64 <= t.n else [Tiles]
+        return [Tiles, StreamK] if (t.m, t.n) in STREAMED else [Tiles]
 
     @staticmethod
     def gates(t: Tiling, format: Packed) -> bool:
