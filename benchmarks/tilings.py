@@ -1,11 +1,12 @@
 """How far the cost model's choice is from the best plan, on layers of other models. Needs an H100.
 
-python benchmarks/tilings.py [KIND...] [--shapes 60] [--seed 0] [--within 2] [--suite] [--json FILE]
-python benchmarks/tilings.py [KIND...] --fit FILE...
+python benchmarks/tilings.py [KIND...] [--shapes 60] [--seed 0] [--within 2] [--suite] [--json FILE] [--target T]
+python benchmarks/tilings.py [KIND...] --fit FILE... [--target T]
 
 A kind is "dense", or one of `wl.quantize`. It times every plan that the model expects within a factor `--within` of its
 choice. Several processes each compile and capture a share of the plans, and take turns on the GPU. `--fit` needs no
 GPU: it prints the rates that best explain saved times. `warploom bench draw` takes none of these models.
+With `--target sm_80` or `sm_89` the plans are that target's, built for the H100.
 """
 
 import argparse
@@ -24,6 +25,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from older_targets import run_as, stand_in
 from rich.progress import track
 from scipy.optimize import least_squares
 
@@ -37,6 +39,7 @@ from warploom.quant.fp4 import Mxfp4Weight, Nvfp4Weight
 from warploom.quant.int4 import Int8Weight
 from warploom.quant.rows import PackedRowsWeight, RowwiseWeight
 from warploom.runtime.timing import COLD_BYTES
+from warploom.targets import TARGETS
 
 # Hidden size, width of the fused QKV, and width of the MLP.
 MODELS = {
@@ -148,19 +151,20 @@ def timings(take: Memory, kind: str, shape: tuple[int, int, int], within: float,
     torch.cuda.empty_cache()
 
 
-def measure(cases: list[tuple[str, tuple]], within: float, worker: int) -> list[dict]:
+def measure(cases: list[tuple[str, tuple]], within: float, target: str, worker: int) -> list[dict]:
+    run_as(target)
     torch.cuda.set_stream(torch.cuda.Stream())
     take = Memory()
     return [row for case in track(cases, "Timing", disable=worker > 0) for row in timings(take, *case, within, worker)]
 
 
-def samples(name: str, results: list[dict]) -> list[Sample]:
+def samples(name: str, results: list[dict], target: str = "sm_90a") -> list[Sample]:
     times, found = defaultdict(dict), []
     for result in results:
         if result["kind"] == name:
             times[tuple(result["shape"])][result["plan"]] = result["us"]
     for shape, known in times.items():
-        with wl.simulate("sm_90a"):
+        with wl.simulate(stand_in(TARGETS["sm_90a"], target)):
             layer = call(lambda dtype, *sizes: torch.empty(sizes, dtype=dtype), name, *shape).layer
         timed = {at: known[repr(plan)] for at, plan in enumerate(layer.plans) if repr(plan) in known}
         found.append(Sample(layer, shape[0], list(timed), np.array(list(timed.values()))))
@@ -198,6 +202,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--within", type=float, default=2)
     parser.add_argument("--suite", action="store_true", help="time the benchmark's shapes too")
+    parser.add_argument("--target", default="sm_90a", choices=["sm_90a", "sm_80", "sm_89"])
     parser.add_argument("--json", type=Path)
     parser.add_argument("--fit", type=Path, nargs="+")
     options = parser.parse_args()
@@ -208,11 +213,11 @@ def main() -> None:
         for name in options.kinds * options.suite:
             cases += [(name, shape) for group in SHAPES[SUITES[name]].values() for shape in group]
         with multiprocessing.get_context("fork").Pool(WORKERS) as pool:
-            shares = pool.map(partial(measure, cases, options.within), range(WORKERS), chunksize=1)
+            shares = pool.map(partial(measure, cases, options.within, options.target), range(WORKERS), chunksize=1)
         results = [result for share in shares for result in share]
     if options.json:
         options.json.write_text(json.dumps(results))
-    by_kind = {kind: measured for kind in options.kinds if (measured := samples(kind, results))}
+    by_kind = {kind: measured for kind in options.kinds if (measured := samples(kind, results, options.target))}
     for table in FITTED:
         rates = Rates.fitted(table)
         kinds = [kind for kind, measured in by_kind.items() if measured[0].layer.rates == rates]
