@@ -145,3 +145,18 @@ def test_autograd_sees_what_was_written_and_only_that():
     read.backward()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         written.backward()
+
+
+def test_as_strided_keeps_the_indices_already_taken():
+    class Halves(wl.Script):
+        def __call__(self, x: wl.GlobalTensor, out: wl.GlobalTensor):
+            self.attrs.blocks, self.attrs.warps = out.shape[0], 1
+            pairs = x[self.blockIdx.x].as_strided([4, 2], [1, 4])
+            self.store_global(
+                out[self.blockIdx.x], self.load_global(pairs, offsets=[0, 0], shape=[4, 2]), offsets=[0, 0]
+            )
+
+    x, out = torch.arange(1.0, 17).view(2, 8), torch.empty(3, 4, 2)
+    with wl.simulate():
+        Halves()(x, out)
+    assert torch.equal(out[:2], x.view(2, 2, 4).mT) and not out[2].any()

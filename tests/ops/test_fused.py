@@ -77,6 +77,15 @@ def test_a_gate(device, kind):
     assert torch.equal(out, 2 * gate.relu() * up)
 
 
+@pytest.mark.parametrize("kind", ["int4", "int8", "mxfp4", "nvfp4", "fp8", "fp8_rowwise", "int8_rowwise", None])
+def test_hopper_and_ampere_need_no_second_kernel_for_a_gate(kind):
+    x, weight = integers(2, 256), integers(256, 256)
+    name, parts = _described(wl.quantize(weight, kind) if kind else weight)
+    for target in "sm_80", "sm_90a":
+        with wl.simulate(target):
+            assert not FUSED_LINEAR.prepare((x, *parts, None, None), (name, "silu", True, None, None)).layer.after
+
+
 def test_each_block_of_a_blackwell_pair_loads_half_of_a_gates_weights():
     x, weight, sums = operands("dense", 500, 464, 512)
     with wl.simulate("sm_100a", sms=2) as simulation:

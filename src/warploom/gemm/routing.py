@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from warploom.dtypes import float32, int32, int64
 from warploom.lang.builtins import Class
@@ -14,7 +14,7 @@ from warploom.pipeline.groups import ENTRY
 from warploom.runtime.script import Script
 
 SORTERS = 512  # threads, which take a slot each at a time
-ARRIVAL = 1 << 32
+ARRIVAL = 1 << 32  # a tally counts experts in these, and tiles in ones
 _tiles = Class()
 
 
@@ -23,7 +23,7 @@ class Table(NamedTuple):
     height: int32  # of a tile
 
 
-def _enter(table: Table, group: Int, first: Int, top: Int, end: Int) -> None:
+def _enter(table: Table, group: Int, first: Any, top: Int, end: Int) -> None:
     """The tiles of a group's rows, from number `first` on."""
     count, lanes = cdiv(end - top, table.height), _tiles.num_threads
     entry = _tiles.register_tensor(dtype=int32, shape=[lanes, ENTRY], init=0)

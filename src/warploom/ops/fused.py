@@ -110,15 +110,19 @@ class Projection:
     def gated(
         self, x: View, out: View, activation: str, then: Activation | None, target: Target, **fields: Any
     ) -> Pieces:
-        """The gate is in the epilogue, unless the halves cannot be loaded in turn. Then it is a kernel of its own."""
+        """The gate is in the epilogue, unless that would cost the product a main loop. Then it is a second kernel."""
         (m, width), gate = out.shape, GATES[activation]
         sums = padded(torch.float32 if out.dtype == torch.float32 else x.dtype, m, 2 * width)
         before, problem, _ = self.pieces(x, sums, **fields)
         fused = problem._replace(format=replace(problem.format, gated=True), out=out, gate=gate, then=then)
-        if problem.format.can_gate(problem.b, width) and plans(fused, target):
+        if problem.format.can_gate(problem.b, width) and loops(fused, target) == loops(problem, target):
             return Pieces(before, fused, [])
         halves = sums._replace(shape=(m, 2, width), strides=(sums.strides[0], width, 1))
         return Pieces(before, problem, [Step(ApplyGate(gate, then), halves, out)])
+
+
+def loops(problem: Problem, target: Target) -> set[type]:
+    return {plan.loop for plan in plans(problem, target)}
 
 
 def padded(dtype: torch.dtype, rows: Any, columns: int) -> View:

@@ -129,7 +129,5 @@ class Epilogue(Class):
         """From a value for each row of the weight, those of `count` sums from that column of the result on."""
         if self.gate is None:
             return self.load_global(values, offsets=[first_column], shape=[count])
-        runs = self.load_global(
-            in_runs(values, 0), offsets=[first_column // RUN, 0, 0], shape=[count // RUN // 2, 2, RUN]
-        )
-        return runs.reshape(count)
+        shape = [count // RUN // 2, 2, RUN]
+        return self.load_global(in_runs(values, 0), offsets=[first_column // RUN, 0, 0], shape=shape).reshape(count)
