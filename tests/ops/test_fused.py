@@ -135,7 +135,7 @@ def test_each_family_of_plans_gates(kind):
 def test_a_residual_is_fetched_for_one_job_after_another(kind, k):
     def largest(plans):
         fetching = sorted((p for p in plans if p.tiling.fetches), key=lambda p: p.tiling.m * p.tiling.n)
-        return {p.tiling.store: p for p in fetching if p.tiling.sharers == 1}.values()
+        return {p.tiling.store: p for p in fetching if p.tiling.peers == 1}.values()
 
     with wl.simulate(sms=1) as simulation:
         check_plans(kind, "cpu", 72, k, largest, gated=False)
@@ -148,7 +148,7 @@ def test_a_residual_is_fetched_for_one_job_after_another(kind, k):
 def test_every_gated_plan_that_experts_lack(kind, share):
     def others(plans):
         def is_for_experts(loop, t, schedule):
-            plain = t.sharers == 1 and t.splits <= 2 and schedule is not StreamK
+            plain = t.peers == 1 and t.splits <= 2 and schedule is not StreamK
             return plain and t.m <= (1 if loop is Streaming else MOST_GATHERED)
 
         return [plan for plan in plans if not is_for_experts(*plan)][share::3]

@@ -29,8 +29,7 @@ class Visits(wl.Script):
     [
         *itertools.product(["sm_90a"], [Tiles, Persistent], [{}, {"swap": True}, {"peers": 2}]),
         ("sm_90a", Tiles, {"splits": 3}),
-        ("sm_90a", Tiles, {"splits": 2, "across": 2}),
-        ("sm_90a", Persistent, {"peers": 2, "across": 2}),
+        ("sm_90a", Tiles, {"splits": 2, "peers": 2}),
         ("gfx942", Tiles, {}),
     ],
 )
@@ -45,15 +44,15 @@ def test_a_schedule_covers_each_step_of_each_result_once(target, schedule, optio
 class Bottoms(wl.Script):
     def __call__(self, stores: wl.GlobalTensor):
         self.attrs.warps = 1
-        for job in Persistent(stores.shape, (16, 4), 1, peers=2, overlap=True):
+        for job in Persistent(stores.shape, (16, 4), 1, peers=2, overhang=9):
             ones = self.register_tensor(
-                dtype=wl.int32, shape=[16, 4], init=1 if job.row + 16 < stores.shape[0] + 8 else 9
+                dtype=wl.int32, shape=[16, 4], init=1 if job.row + 16 < stores.shape[0] + 10 else 9
             )
             self.atomic_add(above(stores, job.bottom), ones, offsets=[job.row, job.column])
 
 
-@pytest.mark.parametrize("m", [9, 16, 17, 31, 33, 40, 48, 57])
-def test_overlapping_tiles_overhang_by_under_eight_rows_and_store_each_row_once(m):
+@pytest.mark.parametrize("m", [9, 16, 17, 23, 31, 33, 40, 48, 57])
+def test_the_last_tile_moves_up_if_it_overhangs_too_far_and_each_row_is_stored_once(m):
     with wl.simulate(sms=2):
         Bottoms()(stores := torch.zeros(m, 4, dtype=torch.int32))
     assert stores.eq(1).all()

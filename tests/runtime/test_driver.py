@@ -130,6 +130,7 @@ def test_a_first_load_is_allowed_during_capture(mock):
 
 def test_each_stream_and_each_capture_has_zeros_of_its_own_that_are_cleared_once(mock, monkeypatch):
     monkeypatch.setattr(workspace, "_zeros", {})
+    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: 1, raising=False)
     counters = SimpleNamespace(clean=True, reused=True)
     small, large = (workspace.finder([counters] * 2, [size, 4], torch.device("cuda", 0)) for size in (8, 5000))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import tomllib
 from collections.abc import Sequence
+from functools import reduce
 from pathlib import Path
 from statistics import NormalDist
 from types import SimpleNamespace
@@ -12,12 +13,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from warploom.gemm.problem import Tiling
-from warploom.pipeline.schedule import ROW_STEP, clusters_at_once
+from warploom.pipeline.schedule import ROW_STEP, SHORT, clusters_at_once
 from warploom.pipeline.stream_k import StreamK
 
 UNIT = 64 * 64 * 16  # multiply-adds
 MMA_WIDTH = 8  # of the narrowest product
-BAND_ROWS = 16  # about how many rows of tiles a wave has, if it can
 # Of groups, as fitted to three models' experts on an H100.
 WARP_GATHER, L2_GATHER = 0.018, 0.075  # microseconds for a KiB of chosen rows by one warp, and for a megabyte in L2
 GROUP_REREAD = 0.08  # as `Rates.reread`
@@ -35,7 +35,7 @@ class Work(NamedTuple):
     hidden_store: bool = False  # a tile leaves during the next one's steps
     narrow: bool = False  # it uses mma.sync, with K sliced over warps
     streamed: bool = False  # its schedule is `StreamK`
-    overlapped: bool = False  # its last tile moves up, to end where M does
+    overhang: float = np.inf  # rows past M, beyond which its last tile moves up
     quantizes: bool = False  # it does the quantiser's work too, for no more rows than one tile has
     searches: bool = False  # and first reads those rows whole, for their largest values
 
@@ -45,6 +45,7 @@ class Rates(NamedTuple):
 
     launch: float = 0
     alone: float = 0  # more, if the next kernel cannot start beside this one
+    head_start: float = 0.01  # less, if there is room for all of the next kernel's blocks
     crowding: float = (
         0  # if it can, and few multiprocessors are free, some get two of its blocks: the share that this adds
     )
@@ -59,10 +60,13 @@ class Rates(NamedTuple):
     load: float = 0  # a KiB, into one multiprocessor
     missing: float = 0  # more, when it is out of range
     l2: float = 0  # a megabyte, for the whole chip
-    neighbours: float = 1  # other blocks whose loads can merge with a block's
+    neighbours: float = 1  # other blocks whose loads of `a` can merge with a block's
+    sharers: float = 0.1  # and of `b`
     memory: float = 0
+    sparse: float = 0.01  # the share that memory costs more, times that of the multiprocessors that are idle
     reread: float = 0  # the share that `b` costs again when several clusters want it at once
     latency: float = 0  # of a load
+    held: float = 0.05  # more, as a share of the time of a step's products, before their stage is free for it
     tile: float = 0
     store: float = 0  # 64 x 64 results, while the tensor cores idle
     last_store: float = 0
@@ -76,6 +80,7 @@ class Rates(NamedTuple):
     search: float = 0.6  # for rows' largest values
     search_area: float = 0.045  # more, for each 1024 values
     sharpness: float = 1  # of the maximum over limits, which overlap imperfectly
+    steepness: float = 1  # how many times sharper it is for those within a multiprocessor
 
     @staticmethod
     def fitted(name: str) -> Rates:
@@ -99,28 +104,31 @@ class Model:
         """
         w, sms, (a_size, b_size, out_size) = self.columns, self.sms, self.sizes
 
-        def slowest(*limits: Any) -> Any:
-            return sum(limit**r.sharpness for limit in limits) ** (1 / r.sharpness)
+        def slowest(*limits: Any, sharpness: float = r.sharpness * r.steepness) -> Any:
+            largest = np.maximum(reduce(np.maximum, limits), 1e-9)
+            return largest * sum((limit / largest) ** sharpness for limit in limits) ** (1 / sharpness)
 
-        rows, columns = np.ceil(m / (w.m * w.peers)), np.ceil(n / (w.n * w.across))
+        rows, columns = np.ceil(m / (w.m * w.peers)), np.ceil(n / w.n)
         if spread is not None:
             rows = sum(np.ceil(np.maximum(1, m + z * spread) / w.m) for z in QUANTILES) / len(QUANTILES)
-        jobs, cluster = batches * rows * columns, w.peers * w.across * w.splits
-        turns = np.ceil(jobs / np.maximum(1, clusters_at_once(cluster, sms)))  # tiles on the busiest multiprocessor
+        jobs, cluster = batches * rows * columns, w.peers * w.splits
+        room = np.maximum(1, clusters_at_once(cluster, sms))
+        turns = np.ceil(jobs / room)  # tiles on the busiest multiprocessor
         waves = np.ceil(turns / w.resident)
         if spread is not None:
             # How many jobs sorted groups have is a matter of chance. Unsorted ones crowd where there is room first.
-            mean = jobs / np.maximum(1, clusters_at_once(cluster, sms))
+            mean = jobs / room
             turns = np.where(spread > 0, np.maximum(1, mean + 0.5), waves * w.resident)
             waves = np.where(spread > 0, np.maximum(1, mean / w.resident + 0.5), waves)
         steps, area = np.ceil(np.ceil(k / w.k) / w.splits), w.m * w.n / 4096
 
         # The block with the most rows out of range sets the pace, but only for as many turns as such blocks last.
         a_row, b_row = w.k * a_size / 1024, w.k * b_size / 1024
-        overhang = np.where(w.overlapped & (m > w.m), -m % ROW_STEP, np.minimum(rows * w.m * w.peers - m, w.m))
+        overhang = rows * w.m * w.peers - m
+        overhang = np.where(overhang > w.overhang, np.maximum(w.m - m, -m % ROW_STEP), np.minimum(overhang, w.m))
         missing_a = overhang * a_row / np.minimum(rows, turns)
         missing_a = missing_a if spread is None else 0  # a group's tile goes on into the next group
-        missing_b = np.minimum(columns * w.n * w.across - n, w.n) * b_row / w.peers / np.minimum(columns, turns)
+        missing_b = (columns * w.n - n) * b_row / w.peers / np.minimum(columns, turns)
         multiply = np.maximum(w.m, MMA_WIDTH) * w.n * w.k / UNIT * np.where(w.narrow, r.narrow_multiply, r.multiply)
         quantizing = w.quantizes * r.quantize * m * w.k / 1024
         throughput = slowest(
@@ -137,39 +145,42 @@ class Model:
             turns, waves, between, blocks, meeting, straddles = (
                 np.where(w.streamed, *pair) for pair in zip(shared, usual)
             )
-        # Neighbours' plain loads of one tile merge on their way to L2, and the more so the fewer tiles a wave has.
-        at_once = np.minimum(jobs * cluster, sms) / w.splits
-        down = np.minimum(batches * rows * w.peers, np.maximum(BAND_ROWS, at_once / (columns * w.across)))
-        of_a = np.where(w.across > 1, 1 / w.across, 1 / (1 + r.neighbours / (down * w.splits)))
-        of_b = np.where(w.peers > 1, 1 / w.peers, 1 / (1 + r.neighbours * (down - 1) / (at_once * w.splits)))
-        of_a, of_b = (
-            np.where(straddles & (plain == 1), 1, share) for share, plain in ((of_a, w.across), (of_b, w.peers))
-        )
+        of_a, of_b = self._unshared(m, batches * rows, columns, blocks, straddles, r)
         fetched = jobs * cluster * steps * (w.m * a_row * of_a + w.n * b_row * of_b) / 1024
+        chain = slowest(serial, copying, (r.latency + r.held * multiply) / np.maximum(1, w.stages - 1))
         reread = r.reread if spread is None else GROUP_REREAD
-        streaming = slowest(
-            turns * steps * throughput + between,
-            waves * steps * slowest(serial, copying, r.latency / np.maximum(1, w.stages - 1)) + between,
-            r.l2 * fetched + gathers * L2_GATHER * batches * m * columns * k * a_size / 1e6,
-            r.memory
-            * batches
-            * (k * (m * a_size + n * b_size * (1 + reread * np.minimum(rows - 1, 1))) + out_size * m * n)
-            / 1e6,
-        )
+        moved = k * (m * a_size + n * b_size * (1 + reread * np.minimum(rows - 1, 1))) + out_size * m * n
+        memory = r.memory * batches * moved / 1e6 * (1 + r.sparse * np.maximum(0, 1 - blocks / sms))
+        busiest = slowest(turns * steps * throughput + between, waves * steps * chain + between)
+        l2 = r.l2 * fetched + gathers * L2_GATHER * batches * m * columns * k * a_size / 1e6
+        streaming = slowest(busiest, l2, memory, sharpness=r.sharpness)
         alone = w.fits == np.minimum(np.ceil(turns), w.resident)
         crowded = ~alone & (blocks > 0.85 * sms)
         streaming *= 1 + r.crowding * crowded
         fixed = r.launch + r.alone * alone + r.cluster * (cluster > 1) + r.last_store * area + finish
+        fixed = fixed - r.head_start * (2 * blocks <= room * cluster * w.fits)
         if w.quantizes.any():
             within = np.where(m > w.m, np.inf, w.searches * (r.search + r.search_area * m * k / 1024))
             fixed = fixed + np.where(w.quantizes, within, r.quantizer)
-        return np.where(np.ceil(max(k, 1) / w.k) < w.splits, np.inf, fixed + streaming + meeting)
+        return np.where(np.ceil(np.maximum(k, 1) / w.k) < w.splits, np.inf, fixed + streaming + meeting)
+
+    def _unshared(self, m: Any, rows: Any, columns: Any, blocks: Any, straddles: Any, r: Rates) -> tuple[Any, Any]:
+        """The shares of the loads of `a` and of `b` that reach L2. Blocks near each other that want one tile at one
+        time share a load unasked: so for `a`, the fewer rows of tiles a wave has the better."""
+        w = self.columns
+        tiles = np.minimum(blocks, self.sms) / w.splits
+        square = np.maximum(np.sqrt(tiles * w.n / w.m), tiles / columns)
+        down = np.minimum(rows * w.peers, np.maximum(1, np.where(w.swap & (m <= SHORT), tiles, square)))
+        of_a = 1 + ~straddles * r.neighbours / (down * w.splits)
+        others = 1 - w.peers / np.maximum(down, w.peers)  # of the blocks that want a tile of `b`, outside the cluster
+        of_b = w.peers + ~straddles * (w.splits == 1) * r.sharers * others / w.peers**2
+        return 1 / of_a, 1 / of_b
 
     def _streamed(self, jobs: Any, steps: Any, finish: Any, r: Rates) -> tuple[Any, ...]:
         """Under stream-K: turns and waves, in tiles; the time between jobs; the blocks; and the time to add parts."""
         w, steps = self.columns, np.maximum(steps, 1)
-        at_once = np.maximum(1, clusters_at_once(w.peers * w.across, self.sms))
-        room = np.maximum(1, clusters_at_once(w.peers * w.across, self.sms * w.blocks_per_sm))
+        at_once = np.maximum(1, clusters_at_once(w.peers, self.sms))
+        room = np.maximum(1, clusters_at_once(w.peers, self.sms * w.blocks_per_sm))
         whole, left = np.divmod(np.ceil(jobs), room)
         length, span = StreamK.lengths(left, steps, room, w.m * w.n, np.minimum, np.maximum)
         sharers, share = np.ceil(left * span / length), (left > 0) * length / steps

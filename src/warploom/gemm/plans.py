@@ -73,7 +73,7 @@ def plans(problem: Problem, target: Target) -> list[Plan]:
     return [
         Plan(loop, t, PersistentGroups if schedule is Persistent else Groups)
         for loop, t, schedule in found
-        if t.sharers == 1 and t.m <= highest and t.splits <= 2 and schedule is not StreamK
+        if t.peers == 1 and t.m <= highest and t.splits <= 2 and schedule is not StreamK
     ]
 
 

@@ -98,11 +98,10 @@ class Tiling(NamedTuple):
     stages: int = 0
     swap: bool = False
     peers: int = 1  # blocks of a cluster along M, which share `b`
-    splits: int = 1  # or along K
+    splits: int = 1  # and along K
     blocks_per_sm: int = 1
     store: Literal["direct", "staged", "bulk", "deferred"] = "direct"
     piece: int = 32  # along Y, of what is stored at a time
-    across: int = 1  # blocks of a cluster along N, which share `a`
     fetches: bool = False  # the residual comes by TMA
 
     def oriented(self, first: T, second: T) -> tuple[T, T]:
@@ -116,11 +115,6 @@ class Tiling(NamedTuple):
     @property
     def y(self) -> int:
         return self.m if self.swap else self.n
-
-    @property
-    def sharers(self) -> int:
-        """The blocks that load for each other."""
-        return self.peers * self.across
 
     @property
     def warpgroups(self) -> int:

@@ -45,7 +45,7 @@ class Groups(Tiles):
         self.routing, self.groups, self.given = routing, groups, given
         self.most_tiles = shape[0] if routing.tiles is None else min(shape[0], groups + shape[0] // tile[0])
         Tiles.__init__(self, shape, tile, *rest)
-        self.static_assert(self.sharers == 1, "neighbours may be in different groups, so they cannot share loads")
+        self.static_assert(self.peers == 1, "blocks along M may be in different groups, so they cannot be peers")
 
     def grid(self) -> Any:
         return self.most_tiles * self.columns * self.splits

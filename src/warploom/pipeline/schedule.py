@@ -13,6 +13,7 @@ from warploom.lang.views import GlobalTensor, SharedTensor
 from warploom.pipeline.inbox import Inbox
 
 BAND = 8
+SHORT = 2048  # rows, all of which a wave covers if the operands have swapped sides
 ROW_STEP = 8  # a tile that has moved still starts on 16 bytes, if M is the contiguous axis
 _tiles = Class()
 
@@ -76,11 +77,11 @@ class Job(NamedTuple):
 class Tiles(Class):
     """A block for each `tile` of an output of `shape`, [..., M, N]. It sets the grid, and iterates over a block's jobs.
 
-    A cluster is `peers` blocks along M, by `across` along N, by `splits` that divide the `steps` of K, and its ranks
-    count in that order. With `swap`, bands of tiles run along M, so that neighbours share the second operand.
+    A cluster is `peers` blocks along M, by `splits` that divide the `steps` of K, and its ranks count in that order.
+    With `swap`, bands of tiles run along M, so that neighbours share the second operand.
 
-    TMA is slow to fill rows that a matrix lacks. With `overlap`, the last tile moves up to end about where M does, and
-    each job has a `bottom`.
+    TMA is slow to fill rows that a matrix lacks. With `overhang`, a last tile that would pass M by more rows than that
+    moves up to end about where M does, and each job has a `bottom`.
     """
 
     def __init__(
@@ -91,21 +92,23 @@ class Tiles(Class):
         peers: int = 1,
         splits: int = 1,
         swap: bool = False,
-        across: int = 1,
-        overlap: bool = False,
+        overhang: int | None = None,
     ) -> None:
         *self.batches, self.m, n = shape
-        self.tile, self.peers, self.splits, self.swap, self.across = tile, peers, splits, swap, across
-        self.last_row = self.before_launch(cdiv(max(self.m - tile[0], 0), ROW_STEP) * ROW_STEP) if overlap else None
-        self.sharers, self.blocks = peers * across, peers * across * splits
-        self.rows, self.columns = cdiv(self.m, tile[0] * peers), cdiv(n, tile[1] * across)
+        self.tile, self.peers, self.splits, self.swap, self.blocks = tile, peers, splits, swap, peers * splits
+        self.rows, self.columns = cdiv(self.m, tile[0] * peers), cdiv(n, tile[1])
+        self.last_row = None if overhang is None else self.before_launch(self._last_row(overhang))
         self.count = math.prod([*self.batches, self.rows, self.columns])
         self.attrs.cluster_blocks = self.blocks
-        split = self.cluster.blockRank // self.sharers
+        split = self.cluster.blockRank // peers
         self.all_steps = steps
         self.steps = steps * split // splits, steps * (split + 1) // splits
         self.band: Int = 1 if swap else BAND
         self.attrs.blocks = self.grid()
+
+    def _last_row(self, overhang: int) -> Int:
+        end = self.rows * self.peers * self.tile[0]
+        return cdiv(max((self.m if end - self.m > overhang else end) - self.tile[0], 0), ROW_STEP) * ROW_STEP
 
     def grid(self) -> Any:
         return self.count * self.blocks
@@ -122,8 +125,7 @@ class Tiles(Class):
             down, across = banded_tile(index, self.columns, self.rows, self.band)[::-1]
         else:
             down, across = banded_tile(index, self.rows, self.columns, self.band)
-        right, lower = divmod(self.cluster.blockRank % self.sharers, self.peers)
-        row, column = (down * self.peers + lower) * self.tile[0], (across * self.across + right) * self.tile[1]
+        row, column = (down * self.peers + self.cluster.blockRank % self.peers) * self.tile[0], across * self.tile[1]
         if self.last_row is None:
             return Job(batch, row, column, *self.steps)
         below = row + self.tile[0]
@@ -150,7 +152,7 @@ class Tiles(Class):
             for tiles in over:
                 self.free_shared(tiles)
             share = cdiv(sums.shape[1], self.splits)
-            inbox = Inbox(self.splits - 1, len(sums), share, self.splits, groups, group, apart=self.sharers)
+            inbox = Inbox(self.splits - 1, len(sums), share, self.splits, groups, group, apart=self.peers)
             if over:
                 done = self.mbarrier.alloc(counts=self.splits * groups)
                 self.sync()
@@ -173,9 +175,9 @@ class Persistent(Tiles):
         self.static_assert(self.splits == 1, "a persistent schedule cannot divide K within a cluster")
         room = max(1, clusters_at_once(self.blocks, self.target.sms * builder().kernel.min_blocks_per_sm))
         # A wave should cover a square of the output. If M is small it covers all of M, and the weights are read once.
-        aspect = self.tile[1] * self.across / (self.tile[0] * self.peers)
+        aspect = self.tile[1] / (self.tile[0] * self.peers)
         square = max(1, round(math.sqrt(room / aspect if self.swap else room * aspect)))
-        self.band = self.before_launch(1 if self.swap and self.m <= 2048 else square)
+        self.band = self.before_launch(1 if self.swap and self.m <= SHORT else square)
         return room
 
     def first(self) -> Job:

@@ -21,13 +21,14 @@ LEAST_ZEROS = 4096
 
 Found = tuple[list[int], Any]  # addresses, and what keeps them alive
 
+_private: Any = torch._C
 _zeros: dict[tuple[int, int, int], tuple[int, int]] = {}  # an address and a size, by device, stream and capture
 _spares: dict[tuple[int, int], torch.Tensor] = {}  # by device and stream
 
 
 def finder(declared: Sequence[Scratch], sizes: Sequence[int], device: torch.device) -> Callable[[], Found]:
     """A function that gives a kernel's scratch tensors for a launch on the current stream."""
-    index, current_stream, capture_of = device.index, torch._C._cuda_getCurrentRawStream, vendor().capture_of
+    index, current_stream, current_device = device.index, _private._cuda_getCurrentRawStream, _private._cuda_getDevice
     ends = dict.fromkeys(itertools.product((False, True), repeat=2), 0)
     places, by_stream = [], dict[int, Found]()
     for scratch, size in zip(declared, sizes, strict=True):
@@ -37,7 +38,9 @@ def finder(declared: Sequence[Scratch], sizes: Sequence[int], device: torch.devi
 
     def find() -> Found:
         stream = current_stream(index)
-        capture = stream and capture_of(stream, index)  # the default stream cannot be captured
+        # The default stream cannot be captured. Torch answers sooner than the driver, but only for the current device.
+        perhaps = stream and (current_device() != index or _private._cuda_isCurrentStreamCapturing())
+        capture = vendor().capture_of(stream, index) if perhaps else 0
         if not capture and stream in by_stream:
             return by_stream[stream]
         memory = {kind: _memory(*kind, ends[kind], device, stream, capture) for kind in {kind for kind, _ in places}}

@@ -24,13 +24,15 @@ class Plan(NamedTuple):
     schedule: type[Tiles]
 
     @property
-    def overlaps(self) -> bool:
-        """Whether, in a single matrix, its last tile moves up. A few rows are not worth a longer way out."""
-        return self.loop.overlaps and self.tiling.m > 32
+    def overhang(self) -> int | None:
+        """As in `Tiles`. A few rows are not worth a longer way out. The largest tiles have time to fill some rows with
+        zeros, which take less power to multiply."""
+        t = self.tiling
+        return None if not self.loop.overlaps or t.m <= 32 else 64 if t.m * t.n > 192 * 128 else 0
 
     def work(self, format: Any) -> Work:
-        work = self.loop.work(self.tiling, format)
-        return work._replace(streamed=issubclass(self.schedule, StreamK), overlapped=self.overlaps)
+        work, overhang = self.loop.work(self.tiling, format), math.inf if self.overhang is None else self.overhang
+        return work._replace(streamed=issubclass(self.schedule, StreamK), overhang=overhang)
 
 
 class MainLoop(Script):
@@ -39,7 +41,7 @@ class MainLoop(Script):
     lends_registers = True
     quantizes = False  # it takes the problem's `unquantized` for `a`
     advances = False  # its warpgroups call `advance`
-    overlaps = False  # it loads by TMA, and gives `cuts` to its outlet
+    overlaps = False  # its last tile may move up: it loads by TMA, and gives `cuts` to its outlet
 
     def __init__(self, plan: Plan, format: Any, functions: Functions) -> None:
         self.plan, self.tiling, self.format, self.functions = plan, plan.tiling, format, functions
@@ -60,11 +62,11 @@ class MainLoop(Script):
         self.epilogue = Epilogue(dtype, bias, activation, gate=gate, residual=residual, then=then)
         self.attrs.warps, self.attrs.min_blocks_per_sm = t.warps + self.other_warps(), t.blocks_per_sm
         steps = cdiv(a.values.shape[-1], t.k)
-        cut = out.shape, (t.m, t.n // 2 if gate else t.n), steps, t.peers, t.splits, t.swap, t.across
-        overlap = self.plan.overlaps and len(out.shape) == 2
-        self.cuts = overlap or routing is not None  # jobs may end before their tiles do
+        cut = out.shape, (t.m, t.n // 2 if gate else t.n), steps, t.peers, t.splits, t.swap
+        overhang = self.plan.overhang if len(out.shape) == 2 else None
+        self.cuts = overhang is not None or routing is not None  # jobs may end before their tiles do
         if routing is None:
-            self.schedule = self.plan.schedule(*cut, overlap)
+            self.schedule = self.plan.schedule(*cut, overhang)
         else:
             assert issubclass(self.plan.schedule, Groups)
             self.schedule = groups = self.plan.schedule(routing, b.values.shape[0], a.values.shape[0], *cut)

@@ -35,7 +35,9 @@ class Feed(Class):
         self.copiers = self.target.warp_size if copied > 8 else min(copied, 1)
         if loop.gathers:
             self.copiers = 128 if self.num_threads == 32 * self.tiling.warps + 128 else 32
-        stages, peers = self.tiling.stages, self._neighbours()
+        stages, peers = self.tiling.stages, self.static_range(self.tiling.peers)
+        peers = [self.cluster.blockRank // len(peers) * len(peers) + peer for peer in peers]
+        self.mask = ((1 << len(peers)) - 1) << peers[0] if len(peers) > 1 and not paired else None
         self.ring = PairRing(stages, reading_warps) if paired else Ring(stages, reading_warps, peers, self.copiers)
         # ptxas forms wgmma's descriptors in fewer instructions if X comes before Y in memory.
         later = [(part.table, part.weights != self.tiling.swap) for part in self.parts]
@@ -78,39 +80,19 @@ class Feed(Class):
         return self.shared_tensor(dtype=tiles.dtype, shape=shape, layout=layout, alias=tiles)
 
     def _boxes(self, job: Job, step: Int, stage: Int) -> list[tuple[Part, SharedTensor, list[Int]]]:
-        """What this block loads by TMA. Blocks that want the same tile load a share each."""
+        """What this block loads by TMA. Peers load a share each of the weights."""
         boxes = []
         for part, tiles in zip(self._parts(self.loop.matrix(job)), self.landings, strict=True):
             for strip in self.static_range(0 if part.by_threads else tiles.shape[1] if part.box else 1):
                 tile, at = tiles[stage, strip] if part.box else tiles[stage], part.offsets(job, step)
                 at = [*at[:-1], at[-1] + strip * tile.shape[-1]]
-                count, apart = self._sharing(part)
-                if count > 1:
-                    share, axis = tile.shape[0] // (1 if self.paired else count), -len(tile.shape)
-                    first = self.cluster.blockRank // apart % count * share
+                if part.weights and self.tiling.peers > 1:
+                    share, axis = tile.shape[0] // (1 if self.paired else self.tiling.peers), -len(tile.shape)
+                    first = self.cluster.blockRank % self.tiling.peers * share
                     tile = tile if self.paired else tile[first : first + share]
                     at = [*at[:axis], at[axis] + first, *at[axis + 1 :]]
                 boxes += [(part, tile, at)]
         return boxes
-
-    def _sharing(self, part: Part) -> tuple[int, int]:
-        """How many blocks share it, and how far apart their ranks are."""
-        t = self.tiling
-        return (t.peers, 1) if part.weights else (1 if part.table or part.row_axis is None else t.across, t.peers)
-
-    def _neighbours(self) -> list[Int]:
-        """The ranks of the blocks in this one's column and row of the cluster."""
-        t, rank = self.tiling, self.cluster.blockRank
-        column = [rank // t.peers * t.peers + lower for lower in self.static_range(t.peers)]
-        first = rank // t.sharers * t.sharers
-        return column + [first + (rank + right * t.peers) % t.sharers for right in self.static_range(1, t.across)]
-
-    def _receivers(self, part: Part) -> Int | None:
-        """The mask of those blocks, if they get it by multicast."""
-        (count, apart), rank = self._sharing(part), self.cluster.blockRank
-        if count == 1 or self.paired:
-            return None
-        return sum([1 << block * apart for block in self.static_range(count)]) << rank - rank // apart % count * apart
 
     def produce(self) -> None:
         ring, schedule = self.ring, self.loop.schedule
@@ -135,7 +117,7 @@ class Feed(Class):
                             dst=tile,
                             offsets=at,
                             mbarrier=full,
-                            multicast_mask=self._receivers(part),
+                            multicast_mask=self.mask if part.weights else None,
                             evict=evict,
                             cta_group=ring.cta_group,
                         )

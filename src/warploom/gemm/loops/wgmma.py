@@ -20,15 +20,30 @@ from warploom.targets import Target
 SHARED_BYTES = 226 << 10  # what barriers and alignment leave
 MOST_STAGES = 12
 
-# Widths of Y for one, two and three warpgroups, without and with the swap.
+# Widths of Y, by the height of X and whether the operands swap, and then by a cluster's peers and splits. They are
+# many because most layers fill the chip only once, and so take as long as one tile does.
 WIDTHS = {
-    False: {1: (32, 64, 96, 128), 2: (112, 128, 192, 224, 256)},
-    True: {
-        1: (8, 16, 24, 32, 48, 64, 80, 96, 112, 128),
-        2: (32, 48, *range(64, 257, 16), 168, 200),
-        3: (64, 128, 144, 160, 176, 200),
+    (64, False): {(1, 1): (80, 96), (2, 1): (48, 64, 80, 96)},
+    (128, False): {(1, 1): (96, 128, 144, 192, 224, 256), (2, 1): (80, 256)},
+    (192, False): {(2, 1): (80,)},
+    (64, True): {
+        (1, 1): (16, 32, *range(48, 113, 8), 128, 160),
+        (2, 1): (144,),
+        (1, 2): (16, 24, 32, 48, 64, 80, 96),
+        (1, 3): (8, 48),
     },
+    (128, True): {
+        (1, 1): (32, 48, *range(64, 113, 8), 128, 136, *range(144, 225, 16), 256),
+        (2, 1): (80, 88, 96, 128, 184, 200, 240),
+        (1, 2): (32, 160, 192),
+        (2, 2): (96, 128),
+        (1, 3): (128,),
+    },
+    (192, True): {(1, 1): (80, 112), (2, 1): (80, 144, 160, 176, 200)},
+    (256, True): {(1, 1): (136, 144, 152, 160)},
 }
+# As width, depth and splits: for a few rows, and for groups of one or two.
+DEEP, LONE = [(16, 256, 2)], [(8, 128, 1), (8, 256, 1), (8, 256, 2)]
 
 
 class Wgmma(MainLoop):
@@ -75,21 +90,16 @@ class Wgmma(MainLoop):
         integers = isinstance(problem.format, Int8Pairs) and suits_tma(problem.b)
         if not (target.has("wgmma") and (integers or is_large(problem))):
             return
-        a, b, out = problem.a.form, problem.b.form, problem.out.form
-        # A tile held back takes half as many registers again, which a bias or an activation may need.
-        widest = 128 if problem.has_long_epilogue else 192 if problem.bias else 256
-        for t in _shapes():
+        a, b = problem.a.form, problem.b.form
+        for t in _shapes(grouped=problem.routing is not None):
             share = t.n // t.peers
             if (a.contiguous != a.rank - 1 and t.m % 64) or (b.contiguous != b.rank - 1 and share % 64):
                 continue  # such an operand is loaded in strips of 64 rows
             if integers and t.y > 24 and t.y % 16:
                 continue  # no such instruction
-            if t.k == 64 or share % 8 == 0:  # a share of several strips must be whole swizzle patterns
-                t = t._replace(k=t.k * 2 // problem.format.size)
-                small = problem.format.stage_bytes(t) <= 20 << 10 and t.y <= 16  # half lets the next kernel in
-                defer = t.warpgroups == 2 and out.dtype.nbytes == 2 and out.row_alignment == 16 and t.y <= widest
-                t = filled(t, problem, SHARED_BYTES // (2 if small else 1), wide=not defer)
-                yield t._replace(store="deferred") if defer and t.store == "bulk" else t
+            t = t._replace(k=t.k * 2 // problem.format.size)
+            small = problem.format.stage_bytes(t) <= 20 << 10 and t.y <= 16  # half lets the next kernel in
+            yield _completed(t, problem, SHARED_BYTES // (2 if small else 1))
 
     @staticmethod
     def gates(t: Tiling, format: Format) -> bool:
@@ -102,16 +112,31 @@ class Wgmma(MainLoop):
         return Work(reads, fits=fits, resident=fits if t.splits > 1 else 1, hidden_store=t.store == "deferred")
 
 
-def _shapes() -> Iterator[Tiling]:
-    for swap, by_warpgroups in WIDTHS.items():
-        for groups, widths in by_warpgroups.items():
+def _shapes(grouped: bool) -> Iterator[Tiling]:
+    for (height, swap), by_cluster in WIDTHS.items():
+        each = 2 if height == 4 * SLAB else 1
+        for (peers, splits), widths in by_cluster.items():
             for width in widths:
-                for depth in (128, 256) if groups * width <= 16 else (128,) if groups * width <= 128 else (64,):
-                    yield (t := slabs(groups, width, depth, swap))
-                    if width >= 64:
-                        yield t._replace(peers=2)
-                    if groups == 1 and swap and (width > 16 or depth == 256):
-                        yield from (t._replace(splits=splits) for splits in ((2, 4) if width in (16, 64) else (2,)))
+                t = slabs(height // SLAB // each, width, 128 if height * width <= SLAB * 128 else 64, swap, each)
+                yield t._replace(peers=peers, splits=splits)
+    for width, depth, splits in DEEP + LONE * grouped:
+        yield slabs(1, width, depth, swap=True)._replace(splits=splits)
+
+
+def _completed(t: Tiling, problem: Problem, room: int) -> Tiling:
+    """With its stages and its way out. Parts of a divided K land over the stages only if those would be too few
+    otherwise, since the cluster must then meet first."""
+    if t.splits > 1:
+        if t.warpgroups > 1 and t.y % (32 * t.splits) == 0 and suits_tma(problem.out) and problem.residual is None:
+            t = t._replace(store="bulk", piece=32)
+        room -= staging_bytes(t, problem.out.dtype.itemsize)
+        beside, over = ((room - parts) // problem.format.stage_bytes(t) for parts in (inbox_bytes(t), 0))
+        return t._replace(stages=min(MOST_STAGES, beside if beside >= 4 else over))
+    # A tile held back takes half as many registers again, which a bias or an activation may need.
+    out, most = problem.out.form, 128 * (128 if problem.has_long_epilogue else 192 if problem.bias else 256)
+    defer = t.warpgroups == 2 and out.dtype.nbytes == 2 and out.row_alignment == 16 and t.m * t.n <= most
+    t = filled(t, problem, room, wide=not defer)
+    return t._replace(store="deferred") if defer and t.store == "bulk" else t
 
 
 def slabs(warpgroups: int, y: int, k: int, swap: bool = False, each: int = 1) -> Tiling:
