@@ -40,7 +40,9 @@ def fitted(t: Tiling, problem: Problem) -> Tiling:
 class Tcgen05(MainLoop):
     """The tiling's four warps store, each from its quarter of tensor memory's lanes."""
 
-    rates = Rates.fitted("wgmma")._replace(multiply=0.0089, serial_multiply=0, read=0, memory=0.13)  # nominal
+    rates = Rates.fitted("wgmma")._replace(  # nominal
+        multiply=0.0089, serial_multiply=0, read=0, load=0.002, l2=0.09, sharers=0, memory=0.13
+    )
 
     def other_warps(self) -> int:
         return 2
