@@ -18,13 +18,13 @@ KINDS = ["fp8", "fp8_rowwise", "int8_rowwise"]
 def operands(kind, m, n, k, device, form="plain"):
     """Rows of very different sizes, and a block of zeros."""
     torch.manual_seed(0)
-    x = (torch.randn(m, k + 1) * torch.logspace(-2, 2, m)[:, None]).to(device, torch.bfloat16)
+    x = (torch.randn(m, k + 8) * torch.logspace(-2, 2, m)[:, None]).to(device, torch.bfloat16)
     x[0, :200] = 0
     weight = wl.quantize(torch.randn(n, k) / 32, kind)
     if form == "plain":
-        return x[:, 1:].contiguous(), weight.to(device), None
+        return x[:, 8:].contiguous(), weight.to(device), None
     weight = weight if kind == "fp8" else replace(weight, input_scale=torch.tensor([0.3]))
-    return x.half()[:, 1:], weight.to(device), torch.randn(n).half().to(device)
+    return x.half()[:, 8:], weight.to(device), torch.randn(n).half().to(device)
 
 
 def compared(kind, m, k, device, form):
@@ -41,7 +41,12 @@ def compared(kind, m, k, device, form):
 
 @pytest.mark.parametrize(
     ("kind", "m", "splits", "form"),
-    [("fp8", 13, 1, "plain"), ("fp8", 3, 2, "odd"), ("fp8_rowwise", 3, 2, "plain"), ("int8_rowwise", 2, 1, "odd")],
+    [
+        ("fp8", 13, 1, "plain"),
+        ("fp8", 3, 2, "strided"),
+        ("fp8_rowwise", 3, 2, "plain"),
+        ("int8_rowwise", 2, 1, "strided"),
+    ],
 )
 def test_a_sample_of_plans_on_a_small_hopper(kind, m, splits, form):
     with wl.simulate(sms=2) as simulation:
@@ -51,7 +56,7 @@ def test_a_sample_of_plans_on_a_small_hopper(kind, m, splits, form):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("form", ["plain", "odd"])
+@pytest.mark.parametrize("form", ["plain", "strided"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_plan(kind, form):
     plans, check = compared(kind, 7, 4096 + 144, "cuda", form)

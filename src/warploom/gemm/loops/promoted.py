@@ -123,9 +123,7 @@ class Promoted(MainLoop):
             for t in _shapes():
                 if problem.routing and problem.routing.sources and t.swap and t.m > 64 and t.warpgroups > 1:
                     continue  # the producer's registers cannot hold the addresses of so many long rows
-                # A shallow ring streams better, and half of the memory lets the next kernel in.
-                room = SHARED_BYTES if t.y > 16 or not t.swap else SHARED_BYTES // 2 if t.k <= 256 else 170 << 10
-                yield filled(t, problem, room, wide=not problem.has_long_epilogue, enough=3)
+                yield filled(t, problem, _room(t), wide=not problem.has_long_epilogue, enough=3)
 
     @staticmethod
     def gates(t: Tiling, format: Format) -> bool:
@@ -137,6 +135,13 @@ class Promoted(MainLoop):
         return Wgmma.work(t, format)._replace(arithmetic=t.m * t.n * t.k / BLOCK / 1024)
 
 
+def _room(t: Tiling) -> int:
+    """For few rows a shallow ring streams better, and half of the memory lets the next kernel in."""
+    if not t.swap or t.y * t.warpgroups > 16:
+        return SHARED_BYTES
+    return SHARED_BYTES // 2 if t.k <= 256 else 170 << 10
+
+
 def _shapes() -> Iterator[Tiling]:
     for splits in 1, 2:
         yield slabs(1, 8, 4 * BLOCK, swap=True)._replace(splits=splits)
@@ -145,5 +150,8 @@ def _shapes() -> Iterator[Tiling]:
     for width in 32, 56, 64, 96, 128:
         t = slabs(1, width, 2 * BLOCK)
         yield from (t, t._replace(peers=2), t._replace(splits=2)) if width % 16 == 0 else [t]
-    for groups, each, width in (2, 1, 96), (2, 1, 128), (2, 1, 160), (2, 1, 192), (2, 1, 256), (2, 2, 128), (3, 1, 128):
+    for groups, each, width in (2, 1, 96), (2, 1, 128), (2, 1, 160), (2, 1, 192), (2, 1, 256), (2, 2, 128):
         yield slabs(groups, width, BLOCK, each=each)
+    yield from (slabs(3, width, BLOCK) for width in (96, 128))
+    yield from (slabs(1, width, 2 * BLOCK, swap=True)._replace(splits=4) for width in (32, 64))
+    yield slabs(2, 80, 2 * BLOCK, swap=True)

@@ -144,7 +144,8 @@ class Quantizing(Promoted):
     def tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
         """Of grouped products it takes those whose jobs have one row. A search of many whole rows takes too long."""
         routing, by_blocks = problem.routing, isinstance(problem.format, BlockFp8)
-        if target.has("wgmma") and problem.unquantized and suits_tma(problem.b):
+        x = problem.unquantized and problem.unquantized.values
+        if target.has("wgmma") and x and suits_tma(problem.b) and suits_tma(x) and x.form.row_alignment == 16:
             for rows, groups, depth, stages, splits in SHAPES:
                 if (routing is None or routing.ids) if by_blocks else (routing is None and rows == 8):
                     t = slabs(groups, rows, depth, swap=True)._replace(splits=splits)
