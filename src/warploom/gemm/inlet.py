@@ -21,7 +21,7 @@ LEAST_STAGES = 3
 
 def fetching(t: Tiling, problem: Problem) -> Tiling:
     """The tiling with an inlet, if it can have one. Unless a deferred tile's registers hold them, pieces need room."""
-    if not problem.can_fetch_residual or t.store not in ("bulk", "deferred"):
+    if not problem.can_fetch_residual or t.store not in ("bulk", "deferred") or t.splits > 1:
         return t
     if t.store == "deferred":
         return t._replace(fetches=True)

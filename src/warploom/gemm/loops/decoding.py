@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterator
 
@@ -11,22 +10,42 @@ from warploom.gemm.costs import Rates, Work
 from warploom.gemm.formats.packed import PIECE, Packed
 from warploom.gemm.loops.base import MainLoop
 from warploom.gemm.loops.feed import Feed
+from warploom.gemm.loops.wgmma import inbox_bytes, staging_bytes
 from warploom.gemm.outlet import Outlet
 from warploom.gemm.problem import SLAB, Problem, Tiling, suits_tma
+from warploom.lang.values import cdiv
+from warploom.pipeline import StreamK, Tiles
 from warploom.quant.packing import TILE_K, TILE_N
 from warploom.targets import Target
 
 IN_FLIGHT = 2  # products
-STAGING_BYTES = 4096  # leave a warpgroup at a time
+MOST_STAGES = 6
+LONG_STEP = 160 * 128  # with that many sums, two steps outlast a load from memory
+MOST_DIRECT = 32  # rows of results that a warpgroup stores from its registers, if K is divided
 MOST_TOKENS_TO_STREAM = 64  # with more, other blocks are likely to want the same weights from L2
 
-# As tokens, (rows, warps), splits, and blocks on a multiprocessor.
-SHAPES = (
-    *itertools.product((32, 48, 64, 80, 96, 112, 128), [(64, 4), (128, 8), (192, 12), (256, 8)], (1, 2, 3, 4), [1]),
-    *itertools.product((32, 48, 64), [(64, 4), (128, 8)], (1, 2, 4), [2]),
-    *itertools.product((144, 160), [(128, 8), (192, 12)], (1, 2, 3, 4), [1]),
-    *itertools.product([192], [(128, 8)], (1, 2, 4), [1]),
-)
+# Numbers of tokens, by rows, splits and blocks on a multiprocessor. With room for two, the next kernel starts early.
+TOKENS = {
+    (64, 1, 2): (32, 40, 48, 56, 64, 72, 88, 104),
+    (64, 2, 2): (24, 32, 40, 48, 56, 64, 72, 88, 104),
+    (64, 3, 2): (24, 32, 48, 64, 80, 104),
+    (64, 4, 2): (32, 48, 64, 88),
+    (64, 1, 1): (64, 80, 104, 128),
+    (64, 2, 1): (64, 96, 112, 128),
+    (128, 1, 2): (24, 32, 40, 48, 64),
+    (128, 2, 2): (24, 32, 40, 56, 64),
+    (128, 3, 2): (24, 40, 48, 64),
+    (128, 4, 2): (24, 32, 48, 64),
+    (128, 1, 1): (48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224),
+    (128, 2, 1): (64, 80, 96, 112, 128, 144, 176, 192),
+    (128, 3, 1): (80, 104, 128, 160, 192),
+    (128, 4, 1): (64, 96, 128, 160, 192),
+    (192, 1, 1): (32, 48, 64, 80, 88, 104, 120, 128, 144, 160),
+    (192, 2, 1): (32, 48, 64, 80, 104, 128, 160),
+    (256, 1, 1): (32, 48, 64, 80, 96, 112, 128),
+    (256, 2, 1): (32, 64, 96, 128),
+}
+WARPS = {64: 4, 128: 8, 192: 12, 256: 8}
 
 
 class Decoding(MainLoop):
@@ -43,6 +62,8 @@ class Decoding(MainLoop):
         rows = t.n // t.warpgroups
         self.attrs.max_blocks_per_sm = t.blocks_per_sm
         feed = Feed(self, t.warps, evict="first" if t.m <= MOST_TOKENS_TO_STREAM else None)
+        taken = staging_bytes(t, self.out.dtype.nbytes) + inbox_bytes(t)
+        over = feed.stages if format.stages(t, self.target, t.stages, taken) < t.stages else ()
         for group in feed.warpgroups():  # each stores by itself, so that another keeps the tensor cores busy meanwhile
             outlet = Outlet(t, self.out, self.epilogue, (t.piece, SLAB), t.warpgroups, group)
             ring, cursor = feed.ring, feed.ring.cursor()
@@ -61,7 +82,7 @@ class Decoding(MainLoop):
                     previous = stage
                 acc.wait()
                 ring.release(previous)
-                for sums, token in self.schedule.summed(acc.read(), t.warpgroups, group, over=feed.stages):
+                for sums, token in self.schedule.summed(acc.read(), t.warpgroups, group, over):
                     self.put(outlet, sums, job, group * rows, token)
             outlet.close()
 
@@ -69,15 +90,16 @@ class Decoding(MainLoop):
     def tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
         if not (target.has("wgmma") and isinstance(problem.format, Packed)):
             return
-        for tokens, (rows, warps), splits, blocks in SHAPES:
-            if splits <= 2 or rows <= 128:
-                t = Tiling(tokens, rows, TILE_K, warps, swap=True, splits=splits, blocks_per_sm=blocks, piece=16)
-                alone, beside = (problem.format.stages(t, target, 6, n * t.warpgroups * STAGING_BYTES) for n in (0, 2))
-                if splits == 1 and suits_tma(problem.out) and beside >= min(alone, 3):
-                    piece = math.gcd(STAGING_BYTES // (SLAB * problem.out.dtype.itemsize), tokens)
-                    yield t._replace(stages=beside, store="bulk", piece=piece)
-                else:
-                    yield t._replace(stages=alone)
+        for (rows, splits, blocks), counts in TOKENS.items():
+            for tokens in counts:
+                t = Tiling(tokens, rows, TILE_K, WARPS[rows], swap=True, splits=splits, blocks_per_sm=blocks)
+                yield fitted(t, problem, target)
+
+    @staticmethod
+    def schedules(t: Tiling) -> list[type[Tiles]]:
+        return MainLoop.schedules(t) + [StreamK] * (
+            t.splits * t.blocks_per_sm == 1 and (t.m, t.n) in ((64, 128), (128, 128), (64, 256), (128, 192))
+        )
 
     @staticmethod
     def gates(t: Tiling, format: Packed) -> bool:
@@ -86,3 +108,21 @@ class Decoding(MainLoop):
     @staticmethod
     def work(t: Tiling, format: Packed) -> Work:
         return format.work(t, readers=t.n / SLAB)
+
+
+def fitted(t: Tiling, problem: Problem, target: Target) -> Tiling:
+    """With its way out, and its stages. A piece of results takes 0.2 us to leave whatever its size, so spare stages
+    give way: to staging for a warpgroup's results in only two pieces, and then to an inbox that need not wait for them.
+    """
+    format, size = problem.format, problem.out.dtype.itemsize
+    results = cdiv(t.m, 8 * t.splits) * 8 * (t.n // t.warpgroups // SLAB)  # of a warpgroup, in rows of one slab
+    in_bulk = suits_tma(problem.out) and (t.splits == 1 or results > MOST_DIRECT)
+    pieces = [max(16, cdiv(results, 8 * count) * 8) for count in (2, 4, 8)]
+    ways = [t._replace(store="bulk", piece=piece) for piece in pieces if in_bulk] + [t._replace(piece=16)]
+    options = [
+        way._replace(stages=format.stages(t, target, MOST_STAGES, staging_bytes(way, size) + inbox))
+        for way in ways
+        for inbox in (inbox_bytes(t), 0)
+    ]
+    enough = 3 if t.m * t.n >= LONG_STEP else 4
+    return max(options, key=lambda option: (min(option.stages, 3), option.store == "bulk", min(option.stages, enough)))
