@@ -15,9 +15,8 @@ from warploom.gemm.loops.streaming import Streaming
 from warploom.gemm.outlet import Outlet
 from warploom.gemm.problem import Problem, Tiling
 from warploom.lang.values import Int, RegisterTensor
-from warploom.layout import row_major
 from warploom.pipeline import Job, StreamK, Tiles
-from warploom.pipeline.inbox import ROWS, as_quads, from_quads
+from warploom.pipeline.inbox import Inbox, as_quads
 from warploom.quant.packing import TILE_K
 from warploom.targets import Target
 
@@ -90,16 +89,13 @@ class Sliced(MainLoop):
 
     def joined(self, sums: RegisterTensor) -> RegisterTensor:
         """Adds the slices, in the memory that the stages have left."""
-        (slices, rows, tokens), tiles = sums.shape, sums.shape[1] // ROWS
+        slices, rows, tokens = sums.shape
         sums = sums.reshape(slices * rows, tokens)
         if slices == 1:
             return sums
-        quads = as_quads(sums)
-        parts = self.shared_tensor(dtype=float32, shape=quads.shape, layout=row_major(float32, quads.shape))
-        self.store_shared(parts, quads)
-        self.sync()
-        first, *others = (self.load_shared(parts[:, at * tiles : (at + 1) * tiles]) for at in self.static_range(slices))
-        return from_quads(sum(others, first))
+        inbox, quads = Inbox(slices, rows, tokens, 1), as_quads(sums)
+        self.store_shared(inbox.parts.permute(1, 0, 2, 3), quads.reshape(len(quads), slices, *inbox.parts.shape[2:]))
+        return inbox.total(tokens)
 
     @staticmethod
     def tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
