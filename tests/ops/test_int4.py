@@ -80,6 +80,16 @@ def test_partial_sums_stay_in_fp32_however_k_is_divided(device):
         assert plans.run(plan).eq(1).all(), plan
 
 
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("m", [3, 40])
+def test_bfloat16_scales_far_from_one(device, bits, m):
+    """Codes pass through subnormals, and come out times a power of two."""
+    codes, zeros = (torch.randint(1 << bits, (16, columns), dtype=torch.uint8) for columns in (128, 1))
+    scales = (2.0 ** torch.tensor([-110, -110, 110, 110])).repeat(4)[:, None].bfloat16()
+    weight = Int4Codes(codes, scales, zeros, 128, bits=bits).pack().to(device)
+    check(torch.eye(m, 128, dtype=torch.bfloat16, device=device), weight)
+
+
 @pytest.mark.parametrize("name", INT4_NAMES)
 def test_checkpoints_times_the_identity(device, name):
     tensors, config, expected = read_layer(name)
