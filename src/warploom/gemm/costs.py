@@ -141,9 +141,9 @@ class Model:
         finish = np.where(w.splits > 1, r.reduce + r.reduce_area * area, r.tile + r.store * area * (1 - w.hidden_store))
         between, blocks, meeting, straddles = (waves - 1) * finish, jobs * cluster / waves, 0, np.False_
         if w.streamed.any():
-            usual, shared = (turns, waves, between, blocks, meeting, straddles), self._streamed(jobs, steps, finish, r)
+            usual: tuple[Any, ...] = turns, waves, between, blocks, meeting, straddles
             turns, waves, between, blocks, meeting, straddles = (
-                np.where(w.streamed, *pair) for pair in zip(shared, usual)
+                np.where(w.streamed, *pair) for pair in zip(self._streamed(jobs, steps, finish, r), usual)
             )
         of_a, of_b = self._unshared(m, batches * rows, columns, blocks, straddles, r)
         fetched = jobs * cluster * steps * (w.m * a_row * of_a + w.n * b_row * of_b) / 1024
@@ -177,7 +177,8 @@ class Model:
         return 1 / of_a, 1 / of_b
 
     def _streamed(self, jobs: Any, steps: Any, finish: Any, r: Rates) -> tuple[Any, ...]:
-        """Under stream-K: turns and waves, in tiles; the time between jobs; the blocks; and the time to add parts."""
+        """Under stream-K: turns and waves, in tiles; the time between jobs; the blocks; the time to add parts; and
+        whether blocks have parts of two tiles, and so differ in their places in K."""
         w, steps = self.columns, np.maximum(steps, 1)
         at_once = np.maximum(1, clusters_at_once(w.peers, self.sms))
         room = np.maximum(1, clusters_at_once(w.peers, self.sms * w.blocks_per_sm))

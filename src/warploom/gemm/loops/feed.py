@@ -35,9 +35,9 @@ class Feed(Class):
         self.copiers = self.target.warp_size if copied > 8 else min(copied, 1)
         if loop.gathers:
             self.copiers = 128 if self.num_threads == 32 * self.tiling.warps + 128 else 32
-        stages, peers = self.tiling.stages, self.static_range(self.tiling.peers)
-        peers = [self.cluster.blockRank // len(peers) * len(peers) + peer for peer in peers]
-        self.mask = ((1 << len(peers)) - 1) << peers[0] if len(peers) > 1 and not paired else None
+        stages, count = self.tiling.stages, self.tiling.peers
+        peers = [self.cluster.blockRank // count * count + peer for peer in self.static_range(count)]
+        self.mask = ((1 << count) - 1) << peers[0] if count > 1 and not paired else None
         self.ring = PairRing(stages, reading_warps) if paired else Ring(stages, reading_warps, peers, self.copiers)
         # ptxas forms wgmma's descriptors in fewer instructions if X comes before Y in memory.
         later = [(part.table, part.weights != self.tiling.swap) for part in self.parts]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from warploom.dtypes import float32, int32
 from warploom.gemm.costs import Rates, Work
@@ -22,7 +22,7 @@ MOST_STAGES = 12
 
 # Widths of Y, by the height of X and whether the operands swap, and then by a cluster's peers and splits. They are
 # many because most layers fill the chip only once, and so take as long as one tile does.
-WIDTHS = {
+WIDTHS: dict[tuple[int, bool], dict[tuple[int, int], Sequence[int]]] = {
     (64, False): {(1, 1): (80, 96), (2, 1): (48, 64, 80, 96)},
     (128, False): {(1, 1): (96, 128, 144, 192, 224, 256), (2, 1): (80, 256)},
     (192, False): {(2, 1): (80,)},
