@@ -32,7 +32,7 @@ SHAPES = (
     (64, 256, 8, 1, 1),
 )
 STREAMED = (16, 64), (32, 64), (64, 128)
-MOST_STAGES = 4
+LEAST_STAGES, MOST_STAGES = 3, 4
 
 
 class Sliced(MainLoop):
@@ -99,15 +99,19 @@ class Sliced(MainLoop):
 
     @staticmethod
     def tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
-        if target.has("cp.async") and not target.features & {"wgmma", "tcgen05"} and isinstance(problem.format, Packed):
-            for tokens, rows, across, slices, blocks in SHAPES:
-                if tokens <= 16 and target.has("tma"):
-                    continue  # `Streaming` is faster
-                t = Tiling(tokens, rows, slices * TILE_K, across * slices, swap=True)
-                crowds = (t._replace(blocks_per_sm=count) for count in range(blocks, 0, -1))
-                fitted = [t._replace(stages=problem.format.stages(t, target, MOST_STAGES, 0)) for t in crowds]
-                least = 2 if tokens >= 64 else 3  # a step of so many products outlasts a load
-                yield next((t for t in fitted if t.stages >= least), fitted[-1])
+        """Where too few stages fit, a multiprocessor takes fewer blocks."""
+        format = problem.format
+        if not target.has("cp.async") or target.features & {"wgmma", "tcgen05"} or not isinstance(format, Packed):
+            return
+        for tokens, rows, across, slices, most in SHAPES:
+            if tokens <= 16 and target.has("tma"):
+                continue  # `Streaming` is faster
+            for blocks in range(most, 0, -1):
+                t = Tiling(tokens, rows, slices * TILE_K, across * slices, swap=True, blocks_per_sm=blocks)
+                if (stages := format.stages(t, target, MOST_STAGES, 0)) >= LEAST_STAGES:
+                    break
+            lonely = tokens >= 64 and blocks < most  # it needs the warps of the block that did not fit
+            yield t._replace(stages=stages, warps=t.warps * (2 if lonely else 1))
 
     @staticmethod
     def schedules(t: Tiling) -> list[type[Tiles]]:
