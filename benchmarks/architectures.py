@@ -15,7 +15,6 @@ from collections import defaultdict
 
 import torch
 import transformers
-from transformers.activations import ACT2FN
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import warploom as wl
@@ -141,8 +140,7 @@ def logits(model):
 
 
 def dequantized_gate(x, gate_up, bias=None, *, activation):
-    gate, up = dequantized_product(x, gate_up, bias).chunk(2, -1)
-    return ACT2FN[{"gelu_tanh": "gelu_pytorch_tanh"}.get(activation, activation)](gate) * up
+    return GATES[activation](*dequantized_product(x, gate_up, bias).chunk(2, -1))
 
 
 def dequantized_product(x, weight, bias=None):

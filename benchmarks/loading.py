@@ -25,7 +25,9 @@ def write(family, kind, blocks, folder):
     """A model with one random block, repeated."""
     config = AutoConfig.for_model(family, num_hidden_layers=1, **MIXTURES.get(family, SIZES))
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    layers = wl.quantize_model(model, kind, skip="self_attn" if family == "gpt_oss" else ()).model.layers
+    if kind != "bf16":
+        wl.quantize_model(model, kind, skip="self_attn" if family == "gpt_oss" else ())
+    layers = model.model.layers
     layers.extend(copy.deepcopy(layers[0]) for _ in range(blocks - 1))
     model.config.num_hidden_layers = blocks
     if family == "gpt_oss":
@@ -58,12 +60,12 @@ def in_a_new_process(function, *arguments):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("source", help="a checkpoint's folder, or a kind of weight for a random model")
+    parser.add_argument("source", help="a checkpoint's folder, or bf16 or a kind of weight for a random model")
     parser.add_argument("--family", choices=["llama", *MIXTURES], default="llama", help="that of the random model")
     parser.add_argument("--blocks", type=int, default=16, help="its depth")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        if (source := options.source) in KINDS:
+        if (source := options.source) in ("bf16", *KINDS):
             in_a_new_process(write, options.family, source, options.blocks, source := f"{scratch}/model")
         config = LlamaConfig(hidden_size=64, intermediate_size=64, num_hidden_layers=1, vocab_size=8)
         wl.quantize_model(AutoModelForCausalLM.from_config(config), "int4").save_pretrained(f"{scratch}/small")

@@ -5,6 +5,8 @@ import json
 import torch
 from safetensors.torch import load_file, save_file
 
+from warploom.nn.mixtures import GATES
+
 TOKENS = torch.tensor([[3, 14, 15, 92, 65, 35]])
 _LATENT = {"q_lora_rank": 64, "kv_lora_rank": 64, "qk_rope_head_dim": 32, "qk_nope_head_dim": 32, "v_head_dim": 64}
 _MIXTURES = {
@@ -29,9 +31,7 @@ def reference_linear(x, weight, bias=None, *, out_dtype=None):
 
 
 def reference_gated_linear(x, gate_up, bias=None, *, activation):
-    assert activation == "silu"
-    gate, up = reference_linear(x, gate_up, bias).chunk(2, -1)
-    return torch.nn.functional.silu(gate) * up
+    return GATES[activation](*reference_linear(x, gate_up, bias).chunk(2, -1))
 
 
 def tiny_llama(dtype=torch.float16, **changes):

@@ -43,6 +43,7 @@ def test_converted_experts_keep_their_logits_and_their_files(family, tmp_path):
     dense.save_pretrained(tmp_path / "theirs")
     wl.from_pretrained(tmp_path / "theirs").save_pretrained(tmp_path / "ours")
     assert_same_files(tmp_path / "theirs", tmp_path / "ours")
+    assert torch.equal(logits(wl.quantize_model(model, "int4", progress=False)), logits(quantized(family, "int4")))
 
 
 @pytest.mark.parametrize(
@@ -240,6 +241,17 @@ def test_offloaded_experts_run(kind, tmp_path):
     places["model.layers.1"] = "disk"
     loaded = wl.from_pretrained(tmp_path / "in", device_map=places, offload_folder=tmp_path / "aside")
     assert isinstance(loaded.model.layers[1].mlp.experts, Experts) and torch.equal(logits(loaded), logits(model))
+
+
+def test_an_adapter_of_experts_runs_on_16_bit_ones_and_is_refused_by_quantised_ones(tmp_path):
+    peft = pytest.importorskip("peft")
+    targets = {"target_modules": ["q_proj"], "target_parameters": ["mlp.experts.down_proj"]}
+    adapted = peft.get_peft_model(tiny_mixture("qwen3_moe"), peft.LoraConfig(r=4, init_lora_weights=False, **targets))
+    adapted.save_pretrained(tmp_path)
+    ours = peft.PeftModel.from_pretrained(wl.convert_model(tiny_mixture("qwen3_moe")), tmp_path)
+    assert_near(logits(ours), logits(adapted))
+    with pytest.raises(wl.CheckpointError, match="cannot take an adapter"), pytest.warns(match="no parameter"):
+        peft.PeftModel.from_pretrained(quantized("qwen3_moe", "int4"), tmp_path)
 
 
 def test_a_router_that_is_a_linear_layer_stays_in_16_bits():

@@ -136,6 +136,18 @@ def test_other_formats_are_refused_by_name(name, old, new, message):
         wl.load_weight({}, config)
 
 
+@pytest.mark.parametrize("value", [7, [7], True])
+@pytest.mark.parametrize(
+    "key", ["ignore", "config_groups", "sparsity_config", "targets", "weights", "input_activations"]
+)
+def test_a_setting_of_the_wrong_type_is_named(key, value):
+    tensors, config, _ = read_layer("layers/ct_w8a8")
+    group = config["config_groups"]["group_0"]
+    (group if key in group else config)[key] = value
+    with pytest.raises(wl.CheckpointError, match=f"'{key}' must hold a"):
+        wl.load_weight(tensors, config, name="up_proj")
+
+
 def test_saving_never_changes_a_value():
     for name, other, message in ("modelopt_nvfp4", "ct_nvfp4", "inverting"), ("ct_fp8_dynamic", "ct_fp8", "static"):
         weight = wl.load_weight(*read_layer(f"layers/{name}")[:2])

@@ -186,7 +186,9 @@ def _mixtures(model: nn.Module, skip: list[str]) -> dict[str, Mixture]:
     if others := {name: why for name, why in found.items() if isinstance(why, str)}:
         name, why = next(iter(others.items()))
         warnings.warn(f"{len(others)} blocks of experts, such as {name!r}, stay as they are: {why}", stacklevel=3)
-    return {name: each for name, each in found.items() if isinstance(each, Mixture)}
+    mixtures = {name: each for name, each in found.items() if isinstance(each, Mixture)}
+    mixed = any(own.dtype in _HALVES for own in model.parameters())  # then fp32 is for what would overflow
+    return {name: each for name, each in mixtures.items() if each.dtype in _HALVES or not mixed}
 
 
 def _fit_gpt_oss_files(mixtures: Iterable[Mixture]) -> bool:

@@ -87,10 +87,12 @@ class Experts(nn.Module):
         tensors = {key.removeprefix(prefix): state.pop(key) for key in list(state) if key.startswith(prefix)}
         if not tensors:
             return missing.append(prefix + "down_proj")
+        if any("lora_" in key for key in tensors):
+            raise CheckpointError(f"experts {prefix[:-1]!r} cannot take an adapter: leave them out, with `skip`")
         try:
             loaded = Experts(self.filing.read(tensors), self.activation, self.filing)
         except CheckpointError as error:
-            raise CheckpointError(f"experts {prefix.removesuffix('.')!r}: {error}") from None
+            raise CheckpointError(f"experts {prefix[:-1]!r}: {error}") from None
         for name, new in *loaded.named_parameters(), *loaded.named_buffers():
             old = getattr(self, name)
             if metadata.get("assign_to_params_buffers"):

@@ -135,6 +135,7 @@ class Blocks(Fused):
     def write(self, weights: Weights) -> dict[str, Tensor]:
         tensors = self._filed_biases(weights)
         for name, stack in zip(PROJECTIONS, weights[:2]):
+            assert isinstance(stack, StackedWeight)
             experts = [write(stack[at], GPT_OSS) for at in range(len(stack))]
             for leaf in GPT_OSS.tensor_names:
                 rows = torch.stack([expert[leaf] for expert in experts])

@@ -92,8 +92,9 @@ def holds_experts(module: nn.Module) -> bool:
 def recognised(module: Any) -> Mixture | str:
     """The mixture that a module which holds experts is, or why it is none."""
     if isinstance(module, Experts):
-        is_whole = type(module) is Experts and type(module.filing) is Fused
-        return Mixture(module, module.activation, module.filing) if is_whole else "they are quantised or sharded"
+        if type(module) is Experts and type(module.filing) is Fused:
+            return Mixture(module, module.activation, module.filing)
+        return "they are quantised or sharded"
     if not module.has_gate:
         return "they have no gate"
     if getattr(module, "has_post_expert_norm", False):

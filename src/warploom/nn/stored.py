@@ -79,7 +79,7 @@ class Stored:
 
     def read(self, device: torch.device | str, copy: bool = True) -> dict[str, Tensor]:
         """Its tensors. Those that are not copied keep their file mapped, and its pages add up until they are let go."""
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for file in self.files:
             with safe_open(file, "pt") as reader:
                 keys = {leaf: key for leaf, (place, key) in self.places.items() if place == file}

@@ -98,7 +98,7 @@ def merged(config: Config, beside: Config) -> dict[str, Any]:
 def quant_method(config: Config) -> str:
     """Old configs do not name their method, but their keys give it away."""
     implied = None
-    if "quant_algo" in {**config, **(config.get("quantization") or {})}:
+    if "quant_algo" in {**config, **_table(config, "quantization")}:
         implied = "modelopt"
     elif "config_groups" in config:
         implied = "compressed-tensors"
@@ -122,7 +122,7 @@ def names_module(patterns: Iterable[str], *names: str) -> bool:
 
 
 def _awq(config: Config, names: Names) -> Scheme | None:
-    if names_module(config.get("modules_to_not_convert") or (), *names):
+    if names_module(_patterns(config, "modules_to_not_convert"), *names):
         return None
     _setting(config, "bits", "w_bit", allowed=[4])
     _setting(config, "version", "format", allowed=["gemm"], default="gemm")
@@ -133,7 +133,7 @@ def _awq(config: Config, names: Names) -> Scheme | None:
 
 
 def _gptq(config: Config, names: Names) -> Scheme | None:
-    for pattern, overrides in (config.get("dynamic") or {}).items():
+    for pattern, overrides in _tables(config, "dynamic").items():
         if any(_matches(pattern.removeprefix("-:").removeprefix("+:"), name) for name in names):
             if pattern.startswith("-:"):
                 return None
@@ -150,7 +150,7 @@ def _gptq(config: Config, names: Names) -> Scheme | None:
 
 def _auto_round(config: Config, names: Names) -> Scheme | None:
     """AutoRound writes the tensors of GPTQ v1 or of AWQ."""
-    for pattern, overrides in (config.get("extra_config") or {}).items():
+    for pattern, overrides in _tables(config, "extra_config").items():
         if any(name == pattern or _matches(f"(?:{pattern})$", name) for name in names):
             config = {**config, **overrides}
             break
@@ -163,7 +163,7 @@ def _auto_round(config: Config, names: Names) -> Scheme | None:
 
 
 def _fp8(config: Config, names: Names) -> Scheme | None:
-    if names_module(config.get("modules_to_not_convert") or config.get("ignored_layers") or (), *names):
+    if names_module(_patterns(config, "modules_to_not_convert") or _patterns(config, "ignored_layers"), *names):
         return None
     _setting(config, "fmt", allowed=["e4m3"], default="e4m3")
     if config.get("weight_block_size") is None:
@@ -178,12 +178,12 @@ def _fp8(config: Config, names: Names) -> Scheme | None:
 
 
 def _mxfp4(config: Config, names: Names) -> Scheme | None:
-    return None if names_module(config.get("modules_to_not_convert") or (), *names) else GPT_OSS
+    return None if names_module(_patterns(config, "modules_to_not_convert"), *names) else GPT_OSS
 
 
 def _modelopt(config: Config, names: Names) -> Scheme | None:
-    config = {**config, **(config.get("quantization") or {})}  # as in hf_quant_config.json
-    if names_module(config.get("ignore") or config.get("exclude_modules") or (), *names):
+    config = {**config, **_table(config, "quantization")}  # as in hf_quant_config.json
+    if names_module(_patterns(config, "ignore") or _patterns(config, "exclude_modules"), *names):
         return None
     algorithm = _setting(config, "quant_algo", allowed=["fp8", "nvfp4"])
     if algorithm == "fp8":
@@ -193,18 +193,18 @@ def _modelopt(config: Config, names: Names) -> Scheme | None:
 
 
 def _compressed_tensors(config: Config, names: Names) -> Scheme | None:
-    if names and _closeness(config.get("ignore") or (), names):
+    if names and _closeness(_patterns(config, "ignore"), names):
         return None
     if config.get("transform_config"):
         raise CheckpointError("config key 'transform_config' is set, but rotated weights are not supported")
-    if (sparsity := (config.get("sparsity_config") or {}).get("format", "dense")) != "dense":
+    if (sparsity := _table(config, "sparsity_config").get("format", "dense")) != "dense":
         raise CheckpointError(f"config key 'sparsity_config' has format {sparsity!r}, but only 'dense' is supported")
-    groups = list((config.get("config_groups") or {}).values())
-    if not groups or not all(isinstance(group, Mapping) and group.get("weights") for group in groups):
+    groups = list(_tables(config, "config_groups").values())
+    if not groups or not all(group.get("weights") for group in groups):
         raise CheckpointError(f"config key 'config_groups' must describe 'weights', but it holds {groups}")
     if names:
-        groups = [max(groups, key=lambda group: _closeness(group.get("targets") or (), names))]
-        if not _closeness(groups[0].get("targets") or (), names):
+        groups = [max(groups, key=lambda group: _closeness(_patterns(group, "targets"), names))]
+        if not _closeness(_patterns(groups[0], "targets"), names):
             return None
     schemes = {_config_group({**group, "format": group.get("format") or config.get("format")}) for group in groups}
     if len(schemes) > 1:
@@ -216,7 +216,7 @@ def _config_group(group: Config) -> Scheme:
     formats = ["pack-quantized", "float-quantized", "int-quantized", "naive-quantized", *list(_FP4_KINDS)[:2]]
     layout = _setting(group, "format", allowed=formats)
     parse = _integer_group if layout == "pack-quantized" else _fp4_group if layout in _FP4_KINDS else _byte_group
-    return parse(layout, group["weights"], group.get("input_activations"))
+    return parse(layout, _table(group, "weights"), _table(group, "input_activations"))
 
 
 def _fp4_group(layout: str, weights: Config, activations: Config | None) -> Scheme:
@@ -309,7 +309,7 @@ def _plain(value: Any) -> Any:
 def _find(config: Config, spellings: tuple[str, ...], default: Any = None) -> tuple[str, Any]:
     """The key that is present and its value. Null counts as absent."""
     found = [(key, _plain(config[key])) for key in spellings if config.get(key) is not None]
-    if any(value != found[0][1] for _, value in found):
+    if any(value != found[0][1] for _, value in found[1:]):
         raise CheckpointError(f"config keys contradict each other: {dict(found)}")
     if not found and default is None:
         raise CheckpointError(f"config key {spellings[0]!r} is missing")
@@ -318,10 +318,28 @@ def _find(config: Config, spellings: tuple[str, ...], default: Any = None) -> tu
 
 def _setting(config: Config, *spellings: str, allowed: Collection[Any], default: Any = None) -> Any:
     key, value = _find(config, spellings, default)
-    if value not in allowed:
+    if value not in list(allowed):
         supported = " or ".join(map(repr, allowed))
         raise CheckpointError(f"config key {key!r} is {config[key]!r}, but only {supported} is supported")
     return value
+
+
+def _table(config: Config, key: str) -> Config:
+    if not isinstance(table := config.get(key) or {}, Mapping):
+        raise CheckpointError(f"config key {key!r} must hold a dict, not {table!r}")
+    return table
+
+
+def _tables(config: Config, key: str) -> dict[str, Config]:
+    return {name: _table(config[key], name) for name in _table(config, key)}
+
+
+def _patterns(config: Config, key: str) -> list[str]:
+    """A lone name counts as a list of one."""
+    found = _plain(value) if not isinstance(value := config.get(key) or [], str) else [value]
+    if not isinstance(found, list | set) or not all(isinstance(each, str) for each in found):
+        raise CheckpointError(f"config key {key!r} must hold a list of names, not {value!r}")
+    return list(found)
 
 
 def _flag(config: Config, key: str) -> bool:
