@@ -3,6 +3,7 @@
 import guards
 import pytest
 import torch
+from blackwell_loops import PACKED, for_each_weight
 from library import assert_matches, assert_sound, whole_int4
 
 import warploom as wl
@@ -67,6 +68,11 @@ def test_each_kind_of_block_scaled_tile(simulation, kind, shape):
     weight = asking(wl.quantize(torch.randn(264, 1160) * torch.rand(264, 1), kind))
     expected = rounded(x, kind) @ weight.dequantize(torch.float64).T
     run(simulation, BlockScaled, shape, x, weight, expected, r"UTCOMMA\S* tmem\[\w+\], gdesc")
+
+
+@pytest.mark.parametrize(("kind", "x"), [*((kind, "bf16") for kind in PACKED), *((kind, "fp4") for kind in FP4)])
+def test_a_large_product_unpacks_each_weight_in_few_instructions(kind, x):
+    assert 1 < for_each_weight(kind, x) <= 3
 
 
 def eight_bit(kind, m, n, k):

@@ -7,9 +7,10 @@ to the tensor cores. That is cheapest if each 16 of K come out shuffled, so the 
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, reduce
 
 import torch
 
@@ -122,11 +123,8 @@ class Fp4Pairs(Format):
 
 
 def _merged(*fields: tuple[RegisterTensor, int]) -> RegisterTensor:
-    """Takes from each tile those bits of every byte that its mask names. Each after the first costs one `lop3`."""
-    result = fields[0][0]
-    for words, mask in fields[1:]:
-        result = result ^ (result ^ words) & mask * EVERY_BYTE
-    return result
+    """Takes from each tile those bits of every byte that its mask names."""
+    return reduce(operator.or_, [words & mask * EVERY_BYTE for words, mask in fields])
 
 
 @dataclass(frozen=True, kw_only=True)
