@@ -63,11 +63,11 @@ class Linear(nn.Linear):
 
     def _buffers_hold(self, weight: QuantizedWeight) -> bool:
         parts, buffers = vars(weight), self._buffers
-        return weight.reads_as is self.reads_as and all(parts[name] is buffers[name] for name in weight.row_axes)
+        return weight.reads_as is self.reads_as and all(parts[name] is buffers.get(name) for name in weight.row_axes)
 
     def _from_buffers(self, scheme: Scheme) -> QuantizedWeight:
         kind = KINDS[scheme.kind]
-        fields: dict[str, Any] = {name: self._buffers[name] for name in kind.row_axes}
+        fields: dict[str, Any] = {name: self._buffers.get(name) for name in kind.row_axes}  # a pickle may be older
         fields |= {name: getattr(self, name) for name in kind.settings}
         if kind is not Fp8Weight:
             fields["shape"] = self.out_features, self.in_features

@@ -31,8 +31,8 @@ class Direct(Relayed):
             self.copy_async(x, x_tiles[stage, 0], [job.row, at * TILE_K], mask=wanted)
             self.copy_async_commit_group()
 
-        for step in range(ahead):
-            fill(step, step)
+        for early in range(ahead):
+            fill(early, early)
         total = self.register_tensor(dtype=float32, shape=[1, t.n, t.m], init=0)
         stage: int32 = 0  # with `%`, clang would keep a counter for each address
         for step in self.range(job.end - job.first, unroll=1):

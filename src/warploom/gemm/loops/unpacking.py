@@ -18,7 +18,7 @@ from warploom.gemm.loops.base import MainLoop
 from warploom.gemm.loops.feed import Feed
 from warploom.gemm.outlet import Outlet
 from warploom.gemm.problem import Problem, Tiling, suits_tma
-from warploom.lang.tensor_memory import TMemoryTensor
+from warploom.lang.tensor_memory import TMemoryScales, TMemoryTensor
 from warploom.lang.values import Bool, Int
 from warploom.pipeline import StreamK, Tiles
 from warploom.pipeline.ring import Cursor, Ring
@@ -71,7 +71,7 @@ class Unpacking(MainLoop):
         t = self.tiling
         self.slots = self.tcgen05.alloc(dtype, [SLOTS, ROWS, t.k])
         self.sums = self.tcgen05.alloc(float32, [t.warpgroups, ROWS, t.m])
-        self.reserved = [self.slots, self.sums]
+        self.reserved: list[TMemoryTensor | TMemoryScales] = [self.slots, self.sums]
 
     def decode_and_store(self, group: Int) -> None:
         t, ring = self.tiling, self.feed.ring
