@@ -41,15 +41,16 @@ def resident(key):
 
 def measure(folder, small):
     wl.from_pretrained(small)  # so that imports are not counted
-    before, start = resident("VmRSS"), time.perf_counter()
+    before, mapped, start = resident("VmRSS"), resident("RssFile"), time.perf_counter()
     model = wl.from_pretrained(folder)
     seconds = time.perf_counter() - start
     for own in model.parameters():
         own.max()  # 16-bit tensors are mapped, and count only once they are read
     peak, size = resident("VmHWM") - before, sum(file.stat().st_size for file in Path(folder).glob("*.safetensors"))
+    mapped = resident("RssFile") - mapped
     held = sum(own.nbytes for own in (*model.parameters(), *model.buffers()))
     print(f"a checkpoint of {size / 1e6:.0f} MB loads in {seconds:.0f} s, is held in {held / size:.3f}x, ", end="")
-    print(f"and peaks at {peak / 1e6:.0f} MB: {peak / size:.2f}x")
+    print(f"and peaks at {peak / 1e6:.0f} MB: {peak / size:.2f}x. Mapped files end at {mapped / size:.2f}x")
 
 
 def in_a_new_process(function, *arguments):

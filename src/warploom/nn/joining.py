@@ -14,7 +14,7 @@ from torch import Tensor
 
 from warploom.nn.gating import fuse_gate
 from warploom.nn.linear import Linear
-from warploom.nn.surgery import Model
+from warploom.nn.surgery import Model, trim_heap
 from warploom.quant import Fp8Weight, Weight
 
 _SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("query", "key", "value"), ("gate_proj", "up_proj"), ("w1", "w3"))
@@ -42,6 +42,7 @@ def _join(model: Model, dense: bool) -> Model:
             free = all(type(each) is Linear and each.joined is None and "forward" not in vars(each) for each in layers)
             if free and (dense or layers[0].scheme) and _can_join(layers):
                 Joined(layers)
+                trim_heap()
                 if len(names) == 2:
                     fuse_gate(module, *names)
     return model

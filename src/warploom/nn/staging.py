@@ -4,7 +4,6 @@ While the model is still on the meta device, each quantised layer gives way to a
 places on a device. `finish` then reads and packs the layers one at a time, so that none is ever in memory twice.
 """
 
-import ctypes
 import re
 import tempfile
 from collections import defaultdict
@@ -26,7 +25,7 @@ from warploom.nn.linear import Linear, VisitingLinear
 from warploom.nn.mixtures import holds_experts, recognised
 from warploom.nn.naming import EXPERT_LAYER, mark_quantized, renamer
 from warploom.nn.stored import Stored, naming, read_whole_layer, survey
-from warploom.nn.surgery import is_plain_linear, matrix_of, with_progress
+from warploom.nn.surgery import is_plain_linear, matrix_of, trim_heap, with_progress
 from warploom.quant.config import Config, Scheme, layer_scheme, quant_method
 
 Device = torch.device | str
@@ -194,7 +193,7 @@ def finish(model: Any, config: Config, offload_folder: str | None) -> Any:
         to_disk = any(f"{name}.".startswith(prefix.lstrip(".")) for prefix in on_disk)
         with naming(stand_in.stored.files):
             model.set_submodule(name, stand_in.load((offload_folder or tempfile.gettempdir()) if to_disk else None))
-        ctypes.CDLL(None).malloc_trim(0)  # or the holes that packing leaves in the heap add half again
+        trim_heap()
     mark_quantized(model, names)
     model._keys_to_ignore_on_load_unexpected = set(model.hf_quantizer.unused)
     model._keys_to_ignore_on_load_missing = set(model.hf_quantizer.optional)

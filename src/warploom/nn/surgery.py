@@ -1,5 +1,6 @@
 """Finding and replacing the linear layers of a model."""
 
+import ctypes
 import re
 import weakref
 from collections.abc import Iterable, Mapping
@@ -54,6 +55,12 @@ def replace_modules(model: Model, replacements: Mapping[str, nn.Module]) -> Mode
 def with_progress(items: Iterable[Item], description: str, show: bool = True) -> Iterable[Item]:
     console = Console(stderr=True)
     return track(items, description, console=console, disable=not show)
+
+
+def trim_heap() -> None:
+    """Gives back the holes that copying weights leaves in glibc's heap, which would add half to a model's memory."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def _class_of(module: nn.Module) -> str:
