@@ -113,6 +113,27 @@ def test_activations_are_told_apart(name):
     assert block.activation == name.replace("pytorch_", "")
 
 
+@pytest.mark.parametrize("calibrated", [True, False])
+def test_nvfp4_experts_ask_for_4_bit_activations_if_all_have_a_scale(tmp_path, calibrated):
+    quantized("qwen3_moe", "nvfp4", skip="self_attn").save_pretrained(tmp_path / "in")
+
+    def ask(config):
+        group = config["quantization_config"]["config_groups"]["group_0"]
+        group["input_activations"] = group["weights"] | {"dynamic": "local"}
+
+    def with_scales(tensors):
+        layers = [key.removesuffix("weight_scale") for key in tensors if key.endswith("weight_scale")]
+        for layer in layers:
+            tensors[f"{layer}input_global_scale"] = torch.tensor([2.0 * calibrated if "experts.1." in layer else 3.0])
+
+    edit_json(tmp_path / "in/config.json", ask)
+    edit_tensors(tmp_path / "in", with_scales)
+    (loaded := wl.from_pretrained(tmp_path / "in")).save_pretrained(tmp_path / "out")
+    scales = loaded.get_submodule(BLOCK).weights.gate_up.parts.get("activation_scale")
+    assert scales.flatten().tolist() == [3, 2, 3, 3] if calibrated else scales is None
+    assert_same_files(tmp_path / "in", tmp_path / "out")
+
+
 def test_static_scales_of_experts_give_way_to_dynamic_ones_but_are_saved_again(tmp_path):
     model = quantized("qwen3_moe", "fp8_rowwise", skip="self_attn")
     model.save_pretrained(tmp_path / "in")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -163,6 +163,7 @@ class Apart(Filing):
         if others := layers.keys() - {f"{at}.{name}" for at in range(count) for name in self.names}:
             raise CheckpointError(f"the model has no place for {min(others)!r} among its {count} experts")
         unit = BLOCK if any(scheme and scheme.kind == "fp8" for scheme in self.schemes) else 1
+        schemes = [_as_calibrated(scheme, layers) for scheme in self.schemes]
 
         def layer(name: str, scheme: Scheme | None, shape: tuple[int, int], *units: int) -> tuple[Any, Any]:
             weight, bias, others = read_whole_layer(name, layers[name], scheme, shape, self.has_bias)
@@ -172,12 +173,12 @@ class Apart(Filing):
             return _widened(weight, *units), None if bias is None else pad_to_multiples(bias[None], 1, units[0])[0]
 
         def gate_up(at: int) -> tuple[Any, Any]:
-            halves = (layer(f"{at}.{name}", self.schemes[0], (width, hidden), unit, 1) for name in self.names[:2])
+            halves = (layer(f"{at}.{name}", schemes[0], (width, hidden), unit, 1) for name in self.names[:2])
             weights, biases = zip(*halves)
             return one_above_another(weights), torch.cat(biases) if self.has_bias else None
 
         def down(at: int) -> tuple[Any, Any]:
-            return layer(f"{at}.{self.names[2]}", self.schemes[1], (hidden, width), 1, unit)
+            return layer(f"{at}.{self.names[2]}", schemes[1], (hidden, width), 1, unit)
 
         try:
             first, second = ([*map(stacked, zip(*map(read, range(count))))] for read in (gate_up, down))
@@ -200,6 +201,15 @@ class Apart(Filing):
                 layer |= {} if bias is None else {"bias": bias[at, rows].clone()}
                 tensors |= {f"{at}.{name}.{leaf}": tensor for leaf, tensor in layer.items()}
         return tensors
+
+
+def _as_calibrated(scheme: Scheme | None, layers: dict[str, dict[str, Tensor]]) -> Scheme | None:
+    """Calibration may never reach an expert, which then has no static scale. All keep 16-bit activations if so."""
+    if scheme is None or scheme.activations != "static":
+        return scheme
+    scales = [layer.get(scheme.tensor_names[-1]) for layer in layers.values()]
+    usable = all(scale is not None and ((scale > 0) & scale.isfinite()).all() for scale in scales)
+    return scheme if usable else replace(scheme, activations="")
 
 
 def stacked(experts: Any) -> Any:

@@ -114,8 +114,8 @@ class _ExpertsStandIn(_StandIn):
             scheme = next(iter(schemes), None)
             if scheme and scheme.reordered:
                 raise CheckpointError(f"layer {schemes[scheme]!r} has act-order, which is not supported for experts")
-            # A token is quantised once for all its experts, so by a scale of its own, or beside FP4 not at all.
-            return scheme and replace(scheme, activations="token" if scheme.kind.endswith("rowwise") else "")
+            # A token is quantised once for all its experts, so to 8 bits by a scale of its own.
+            return replace(scheme, activations="token") if scheme and scheme.kind.endswith("rowwise") else scheme
 
         return Apart(own.sizes, own.has_bias, names, (shared_scheme(*names[:2]), shared_scheme(names[2])))
 

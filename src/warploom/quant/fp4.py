@@ -254,7 +254,7 @@ class Nvfp4Weight(Fp4Weight):
             raise ArgumentError(f"{self} cannot be saved as {scheme.layout!r}: inverting its scale would change values")
         overall = only_value(self, self.factors / 128)[0] if self.divisors is None else only_value(self, self.divisors)
         scales = self._e4m3_scales(self._unpacked()[1]).to(E4M3)
-        static = [] if self.activation_scale is None else [self.activation_scale.reshape(overall.shape)]
+        static = [] if self.activation_scale is None else [self.activation_scale.reshape(overall.shape).clone()]
         return dict(zip(scheme.tensor_names, (self._stored_codes(), scales, overall, *static)))
 
 

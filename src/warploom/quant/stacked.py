@@ -76,7 +76,11 @@ def one_above_another(weights: Sequence[Any]) -> Any:
         raise ArgumentError(
             f"{list(weights)} must be stored alike, in multiples of {first.row_unit} rows, to be joined"
         )
-    parts = {name: torch.cat([vars(each)[name] for each in weights], first.row_axes[name]) for name in first.tensors()}
+    parts = {
+        name: torch.cat([vars(each)[name] for each in weights], first.row_axes[name] or 0) for name in first.tensors()
+    }
+    if (scales := parts.get("activation_scale")) is not None:  # that with the widest range serves all
+        parts["activation_scale"] = (scales.min() if first.divides else scales.max()).reshape(1)
     shape = {"shape": (len(weights) * first.shape[0], first.shape[1])} if "shape" in vars(first) else {}
     return first.replace(**parts, **shape)
 
