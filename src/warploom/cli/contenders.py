@@ -27,13 +27,14 @@ from warploom.ops.products import FP8_LINEAR
 from warploom.ops.routes import Product, Recipe
 from warploom.runtime.program import View
 
+Ours = Callable[[Any], "partial[Tensor]"]
 Contender = Callable[[Any], "partial[Tensor] | None"]
 
 
 @dataclass(frozen=True)
 class Suite:
     problem: Callable[[Shape, str], Problem]
-    ours: dict[str, Contender]
+    ours: dict[str, Ours]
     vendor: dict[str, Contender]  # through torch; the first is the baseline, always the 16-bit product
     optional: dict[str, dict[str, Contender]] = field(default_factory=dict)  # by the module that they need
 
@@ -43,7 +44,7 @@ class Suite:
         }
 
     def contenders(self, peers: bool) -> dict[str, Contender]:
-        return self.ours | (self.vendor | self.installed() if peers else dict([*self.vendor.items()][:1]))
+        return {**self.ours, **(self.vendor | self.installed() if peers else dict([*self.vendor.items()][:1]))}
 
 
 def _dense(p: Problem) -> partial[Tensor]:
@@ -97,7 +98,7 @@ def _batched(p: Batched) -> partial[Tensor]:
     return partial(wl.matmul, p.x, p.w.mT, out=p.output(), out_dtype=p.out_dtype)
 
 
-def _ours(contender: Callable[[Any], partial[Tensor]]) -> dict[str, Contender]:
+def _ours(contender: Ours) -> dict[str, Ours]:
     """With default settings, and without dependent launch."""
 
     def serial(p: Problem) -> partial[Tensor]:

@@ -13,6 +13,7 @@ from torch.nn.functional import silu
 import warploom as wl
 from warploom.cli.problems import Problem
 from warploom.cli.shapes import Shape
+from warploom.errors import ArgumentError
 
 ROUTINGS = 16
 KINDS = {16: None, 8: "fp8", 4: "int4"}
@@ -35,6 +36,8 @@ class Mixture(Problem):
 
     def __init__(self, shape: Shape, device: str, skew: float = 0) -> None:
         self.w_bits, self.experts, self.chosen, tokens, self.width, self.hidden = shape
+        if self.w_bits not in KINDS or self.chosen > self.experts:
+            raise ArgumentError(f"weights have 16, 8 or 4 bits, and a token has at most every expert: got {shape}")
         self.tolerance = 6e-2 if self.w_bits == 8 else 1e-2  # the reference quantises no activations
         random = partial(torch.randn, device=device, generator=torch.Generator(device).manual_seed(0))
         self.x, self.out_shape = random(tokens, self.hidden, dtype=self.dtype), (tokens, self.hidden)

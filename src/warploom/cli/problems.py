@@ -44,7 +44,7 @@ class Problem:
     dtype = out_dtype = torch.bfloat16
     tolerance = 4e-3  # of the relative error; rounding to bf16 alone gives 1.7e-3
     x_bits = w_bits = 16
-    rounds = 9  # of timing
+    rounds = 5  # of timing
 
     def __init__(self, shape: Shape, device: str) -> None:
         *batch, self.m, self.n, self.k = shape

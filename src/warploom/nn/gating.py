@@ -66,7 +66,8 @@ class GatedForward:
 
     def product(self) -> Callable[[Tensor], Tensor] | None:
         parts = gate, up, activation = [self.mlp._modules[name] for name in self.skipped]
-        name, joined = _ACTIVATIONS.get(type(activation).__name__), getattr(gate, "joined", None)
+        name = _ACTIVATIONS.get(type(activation).__name__)
+        joined: Any = getattr(gate, "joined", None)
         if name is None or joined is None or getattr(up, "joined", None) is not joined:
             return None
         if any(part._forward_hooks or part._forward_pre_hooks or "forward" in vars(part) for part in parts):

@@ -34,8 +34,12 @@ class Profiler:
 
     def product(self, suite: str, sizes: Sequence[str]) -> None:
         """The library's product, on the benchmark's operands."""
-        if len(sizes) not in (3, 3 + (suite == "batched")) or not all(size.isdecimal() and int(size) for size in sizes):
-            raise ArgumentError(f"give M, N and K as positive numbers, as in `warploom profile {suite} 16 4096 4096`")
+        counts, names, example = (3, 3 + (suite == "batched")), "M, N and K", "16 4096 4096"
+        if suite.endswith("moe"):
+            names = "a weight's bits, experts, experts a token, tokens, width and hidden size"
+            counts, example = (6, 6), "4 128 8 16 768 2048"
+        if len(sizes) not in counts or not all(size.isdecimal() and int(size) for size in sizes):
+            raise ArgumentError(f"give {names} as positive numbers, as in `warploom profile {suite} {example}`")
         _require_gpu()
         problem = SUITES[suite].problem(tuple(map(int, sizes)), "cuda")
         product = SUITES[suite].ours[OURS](problem)
