@@ -33,6 +33,7 @@ class Work(NamedTuple):
     fits: int = 1  # blocks on a multiprocessor
     resident: int = 1  # of those, how many come from one launch
     hidden_store: bool = False  # a tile leaves during the next one's steps
+    speed: float = 1  # of its products, over that of the type which its rates are for
     narrow: bool = False  # it uses mma.sync, with K sliced over warps
     streamed: bool = False  # its schedule is `StreamK`
     overhang: float = np.inf  # rows past M, beyond which its last tile moves up
@@ -129,7 +130,8 @@ class Model:
         missing_a = overhang * a_row / np.minimum(rows, turns)
         missing_a = missing_a if spread is None else 0  # a group's tile goes on into the next group
         missing_b = (columns * w.n - n) * b_row / w.peers / np.minimum(columns, turns)
-        multiply = np.maximum(w.m, MMA_WIDTH) * w.n * w.k / UNIT * np.where(w.narrow, r.narrow_multiply, r.multiply)
+        rate = np.where(w.narrow, r.narrow_multiply, r.multiply) / w.speed
+        multiply = np.maximum(w.m, MMA_WIDTH) * w.n * w.k / UNIT * rate
         quantizing = w.quantizes * r.quantize * m * w.k / 1024
         throughput = slowest(
             multiply + r.arithmetic * w.arithmetic + quantizing,

@@ -8,14 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from warploom.gemm.formats.fp8 import Fp8Pairs
-from warploom.gemm.loops.promoted import Promoted
+from warploom.gemm.loops.promoted import Promoted, may_skip_promotion
 from warploom.gemm.loops.wgmma import SHARED_BYTES, Wgmma, filled, slabs
 from warploom.gemm.problem import Problem, Tiling, suits_tma
 from warploom.quant.fp8 import BLOCK
 from warploom.targets import Target
-
-LONGEST = 16384  # K
 
 
 class Unpromoted(Wgmma):
@@ -23,6 +20,6 @@ class Unpromoted(Wgmma):
 
     @staticmethod
     def tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
-        if target.has("wgmma") and type(problem.format) is Fp8Pairs and all(map(suits_tma, (problem.a, problem.b))):
-            for width in (224, 256) if problem.out.dtype.itemsize == 2 and problem.sizes[-1] <= LONGEST else ():
+        if target.has("wgmma") and may_skip_promotion(problem) and all(map(suits_tma, (problem.a, problem.b))):
+            for width in 224, 256:
                 yield filled(slabs(2, width, BLOCK), problem, SHARED_BYTES, wide=True)

@@ -109,7 +109,10 @@ class Wgmma(MainLoop):
     def work(t: Tiling, format: Format) -> Work:
         fits = 2 if t.stages * t.k * format.size * (t.m + t.n) <= SHARED_BYTES // 2 else 1
         reads = (t.x + t.y * t.x / SLAB) * t.k * format.size / 1024
-        return Work(reads, fits=fits, resident=fits if t.splits > 1 else 1, hidden_store=t.store == "deferred")
+        speed = 2 if isinstance(format, Int8Pairs) else 1
+        return Work(
+            reads, speed=speed, fits=fits, resident=fits if t.splits > 1 else 1, hidden_store=t.store == "deferred"
+        )
 
 
 def _shapes(grouped: bool) -> Iterator[Tiling]:
