@@ -64,9 +64,9 @@ class Sliced(MainLoop):
                 self.copy_async_commit_group()
 
         self.sync()  # the last job is done with this memory
-        for step in range(ahead):
+        for early in range(ahead):
             for number in self.static_range(len(parts)):
-                copy(number, step)
+                copy(number, early)
         total = self.register_tensor(dtype=float32, shape=[slices, t.n, t.m], init=0)
         for step in self.range(job.end - job.first, unroll=1):
             stage = step % t.stages
