@@ -77,10 +77,10 @@ class Wgmma(MainLoop):
                     self.advance(outlet, job, step, group * height)
                 # With registers to spare, factors are loaded under the last products.
                 corner, shape = t.oriented(group * height, 0), t.oriented(height, t.y)
-                factors = self.factors_of(job, *corner, shape) if t.warpgroups == 2 and not t.swap else []
+                factors = self.factors_of(job, *corner, shape) if t.warpgroups == 2 and is_wide(t) else []
                 acc.wait()
                 ring.release(previous)
-                total = math.prod(factors, start=acc.read().to(float32))
+                total = math.prod([f.transpose() if t.swap else f for f in factors], start=acc.read().to(float32))
                 for sums, y in self.schedule.summed(total, t.warpgroups, group, over):
                     self.put(outlet, sums, job, group * height, y, scaled=bool(factors))
             outlet.close()
@@ -109,10 +109,8 @@ class Wgmma(MainLoop):
     def work(t: Tiling, format: Format) -> Work:
         fits = 2 if t.stages * t.k * format.size * (t.m + t.n) <= SHARED_BYTES // 2 else 1
         reads = (t.x + t.y * t.x / SLAB) * t.k * format.size / 1024
-        speed = 2 if isinstance(format, Int8Pairs) else 1
-        return Work(
-            reads, speed=speed, fits=fits, resident=fits if t.splits > 1 else 1, hidden_store=t.store == "deferred"
-        )
+        speed, hidden = 2 if isinstance(format, Int8Pairs) else 1, t.store == "deferred"
+        return Work(reads, speed=speed, fits=fits, resident=fits if t.splits > 1 else 1, hidden_store=hidden)
 
 
 def _shapes(grouped: bool) -> Iterator[Tiling]:
