@@ -185,7 +185,8 @@ def check_plans(kind, device, count, pick):
     """Each product's plans, in turn, beside the other's favourite. A tiling that has gathered and gated in the first
     product is not built again for the second, which asks less of it."""
     torch.manual_seed(0)
-    x, gate_up, down, ids, weights = arguments = block(kind, count, experts=3, hidden=1024, width=256)
+    hidden = 512 if device == "cpu" else 1024  # enough for the deepest steps of a divided K
+    x, gate_up, down, ids, weights = arguments = block(kind, count, experts=3, hidden=hidden, width=256)
     (first_kind, first), (second_kind, second) = (_described(w.to(device), stacked=True) for w in (gate_up, down))
     tensors = *(part.to(device) for part in (x, ids, weights)), *first, None, *second, None, None
     chain, rows, given = MOE.prepare(tensors, (first_kind, second_kind, "silu", None))

@@ -5,17 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from warploom.dtypes import uint32
 from warploom.lang.context import builder
 from warploom.lang.values import Bool, Int, cdiv
-from warploom.lang.views import GlobalTensor, SharedTensor
-from warploom.layout import row_major
+from warploom.lang.views import GlobalTensor
 from warploom.pipeline.schedule import Group, Job, Tiles, banded_tile
 
 BAND = 16
 ENTRY = 4  # numbers in a row of `Routing.tiles`
-LINE, LINES = 256, 4  # words in a row of `Routing.upcoming`, and the rows that are prefetched at a time
-UPCOMING_BYTES = 7 << 20  # about what memory can deliver between two products
 
 
 class Routing(NamedTuple):
@@ -25,14 +21,12 @@ class Routing(NamedTuple):
     first row and end. Row `r` of the output is made from row `sources[r]` of the first operand, or else from row `r`.
 
     `ids` is [tokens, k], with a group for each row of the output. The first operand has a row for each id, or one for
-    each token. An id that names no group has no job. `upcoming` is the next product's weights, as 32-bit words
-    [groups, any, LINE]. That product cannot prefetch them, since it may not read the ids until this one has ended.
+    each token. An id that names no group has no job.
     """
 
     tiles: GlobalTensor | None = None
     sources: GlobalTensor | None = None
     ids: GlobalTensor | None = None
-    upcoming: GlobalTensor | None = None
 
 
 class Groups(Tiles):
@@ -72,19 +66,8 @@ class Groups(Tiles):
         wanted = self.routing.ids[divmod(row, self.routing.ids.shape[1])].item()
         return int(wanted if wanted >= 0 and wanted < self.groups else -1)
 
-    def prefetch_upcoming(self, room: SharedTensor) -> None:
-        """Brings this block's share of them to L2. `room` only lends its size to the boxes, and is not touched."""
-        upcoming = self.routing.upcoming
-        if upcoming is None:
-            return
-        box = self.shared_tensor(dtype=uint32, shape=[LINES, LINE], layout=row_major(uint32, [LINES, LINE]), alias=room)
-        boxes = min(UPCOMING_BYTES // box.nbytes, self.m * cdiv(upcoming.shape[1], LINES))
-        for number in range(self.blockIdx.x, boxes, self.gridDim.x):
-            place, row = divmod(number, self.m)
-            self.tma.prefetch(src=upcoming, like=box, offsets=[self._chosen(row), place * LINES, 0])
-
     def job(self, number: Int) -> Job:
-        (tiles, sources, ids, _), (height, width) = self.routing, self.tile
+        (tiles, sources, ids), (height, width) = self.routing, self.tile
         if ids is not None:
             row, across = divmod(number, self.columns)
             group = Group(self._chosen(row), row, row + 1)

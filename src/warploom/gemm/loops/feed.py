@@ -14,7 +14,6 @@ from warploom.lang.values import Int, RegisterTensor
 from warploom.lang.views import SharedTensor
 from warploom.layout import row_major, swizzled
 from warploom.pipeline import Job, Ring
-from warploom.pipeline.groups import Groups
 from warploom.pipeline.ring import PairRing
 
 REGISTERS = {2: (40, 232), 3: (32, 160)}  # of the producer's warpgroup and of each consumer, by the number of those
@@ -125,8 +124,6 @@ class Feed(Class):
                     with self.thread_group(0, self.copiers):
                         self._copy(job, step, filled, rows)
         self.allow_next_kernel()
-        if isinstance(schedule, Groups):
-            schedule.prefetch_upcoming(self.stages[0])
         ring.drain(cursor)
 
     def _prefetch_epilogue(self, job: Job) -> None:
