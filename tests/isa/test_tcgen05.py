@@ -71,6 +71,30 @@ def test_types_orders_and_shapes(product):
     assert_sound(built, "UTCHMMA" if product.dtype.itemsize == 2 else "UTCQMMA")
 
 
+def there_and_back(rows, stored, loaded):
+    def body(self, x_ptr: ~int32, out_ptr: ~int32):
+        self.begin(4)
+        cells = self.tcgen05.alloc(int32, [rows, 16])
+        self.tcgen05.store(cells, self.read(x_ptr, rows, 16), form=stored)
+        self.tcgen05.wait_store()
+        self.sync()
+        self.write(out_ptr, self.tcgen05.load(cells, form=loaded))
+        self.sync()
+        self.tcgen05.dealloc(cells)
+
+    x, out = torch.arange(rows * 16).int().reshape(rows, 16), torch.empty(rows, 16, dtype=torch.int32)
+    built = run(body, x, out)
+    assert torch.equal(out, x)
+    return built
+
+
+def test_the_forms_agree_on_where_a_cell_lies():
+    assert_sound(there_and_back(256, "16x128b", "32x32b"), "STTM.16dp128bit")
+    assert_sound(there_and_back(128, "32x32b", "16x256b"), "LDTM.16dp256bit")
+    with pytest.raises(wl.CompileError, match="64 rows of tensor memory move as 16x256b or 16x128b, not as '32x32b'"):
+        there_and_back(64, "32x32b", None)
+
+
 def test_stages_and_slices_of_columns():
     def body(self, x_ptr: ~int32, out_ptr: ~int32):
         self.begin(4)
