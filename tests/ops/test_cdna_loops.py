@@ -57,7 +57,7 @@ def test_gfx950_loads_straight_into_lds_and_never_drains(name, limit):
     assert loop.covered == loop.products and loop.vector <= limit * loop.products and built.spill_bytes == 0
 
 
-@pytest.mark.parametrize("shape", [(16, 128, "StreamK"), (128, 256, "Tiles")], ids=str)
+@pytest.mark.parametrize("shape", [(64, 128, "StreamK"), (128, 256, "Tiles")], ids=str)
 def test_packed_weights_by_direct_loads(shape):
     torch.manual_seed(0)
     x, weight = torch.randint(-2, 3, (40, 640)).half(), whole_int4(136, 640, 32)
