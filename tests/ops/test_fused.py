@@ -8,7 +8,7 @@ from library import whole_int4
 
 import warploom as wl
 from warploom.gemm.loops.streaming import Streaming
-from warploom.gemm.plans import MOST_GATHERED
+from warploom.gemm.plans import can_gather
 from warploom.ops.api import _described
 from warploom.ops.fused import FUSED_LINEAR, RESIDUAL_LINEAR
 from warploom.pipeline import StreamK
@@ -149,7 +149,7 @@ def test_every_gated_plan_that_experts_lack(kind, share):
     def others(plans):
         def is_for_experts(loop, t, schedule):
             plain = t.peers == 1 and t.splits <= 2 and schedule is not StreamK
-            return plain and t.m <= (1 if loop is Streaming else MOST_GATHERED)
+            return plain and (t.m == 1 if loop is Streaming else can_gather(t))
 
         return [plan for plan in plans if not is_for_experts(*plan)][share::3]
 

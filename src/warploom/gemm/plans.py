@@ -29,7 +29,7 @@ from warploom.gemm.loops.unpacking import Unpacking
 from warploom.gemm.loops.unpromoted import Unpromoted
 from warploom.gemm.loops.wgmma import Wgmma
 from warploom.gemm.outlet import can_quantize
-from warploom.gemm.problem import Operand, Problem
+from warploom.gemm.problem import Operand, Problem, Tiling
 from warploom.pipeline import Persistent, StreamK
 from warploom.pipeline.groups import Groups, PersistentGroups
 from warploom.runtime import cache as disk
@@ -59,6 +59,11 @@ MOST_GATHERED = 160  # rows of a tile, whose addresses the producer's registers 
 UNEVENNESS = 1.25  # of groups' sizes, over that of rows dealt out at random
 
 
+def can_gather(t: Tiling) -> bool:
+    """A producer's warpgroup copies 16 rows at a time. Other heights leave threads idle, and the rest more to hold."""
+    return t.m <= 32 or (t.m % 16 == 0 and t.m <= MOST_GATHERED)
+
+
 def plans(problem: Problem, target: Target) -> list[Plan]:
     tilings = [(loop, t) for loop in LOOPS for t in loop.tilings(problem, target) if t.stages > 1]
     tilings = tilings or [(Multistage, t) for t in dict.fromkeys(Multistage.tilings(problem, target))]
@@ -68,8 +73,8 @@ def plans(problem: Problem, target: Target) -> list[Plan]:
     found = [plan for plan in found if not problem.out_scales or can_quantize(plan.tiling)]
     if problem.routing is None or not found:
         return found
-    highest = MOST_GATHERED if problem.routing.sources else math.inf
-    highest = min(plan.tiling.m for plan in found) if problem.routing.ids else highest  # unsorted, a tile has one row
+    found = [plan for plan in found if not problem.routing.sources or can_gather(plan.tiling)]
+    highest = min(plan.tiling.m for plan in found) if problem.routing.ids else math.inf  # unsorted, a tile has one row
     return [
         Plan(loop, t, PersistentGroups if schedule is Persistent else Groups)
         for loop, t, schedule in found
