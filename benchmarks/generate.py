@@ -39,6 +39,7 @@ EAGER_TOKENS, FAST_TOKENS = 32, 256  # an eager token costs the same at any leng
 
 
 def build(name, kind):
+    gc.collect()  # the model before
     torch.manual_seed(0)
     with torch.device("cuda"):
         model = AutoModelForCausalLM.from_config(MODELS[name](), dtype=torch.bfloat16).eval()
