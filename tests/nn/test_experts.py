@@ -2,6 +2,8 @@
 
 import copy
 import json
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -32,6 +34,44 @@ def assert_same_files(first, second):
     assert first.keys() == second.keys()
     for key, tensor in first.items():
         assert torch.equal(tensor.to(second[key].dtype).double(), second[key].double()), key
+
+
+def resident_share(file):
+    """How much of a file this process has in memory, through all its mappings."""
+    mappings = re.findall(rf"(?s){re.escape(str(file))}\n.*?Rss: +(\d+) kB", Path("/proc/self/smaps").read_text())
+    assert mappings, "tensors that need no copy should stay mapped"
+    return 1024 * sum(map(int, mappings)) / file.stat().st_size
+
+
+@pytest.mark.skipif(not Path("/proc/self/smaps").exists(), reason="needs Linux's account of mappings")
+@pytest.mark.parametrize(("family", "kind"), [("mixtral", None), ("gpt_oss", None), ("mixtral", "int4")])
+def test_copied_experts_leave_no_pages_of_their_file_in_memory(family, kind, tmp_path):
+    model = tiny_mixture(family, intermediate_size=8192)
+    (wl.quantize_model(model, kind, skip="experts", progress=False) if kind else model).save_pretrained(tmp_path)
+    loaded = wl.from_pretrained(tmp_path)
+    assert resident_share(tmp_path / "model.safetensors") < 0.5
+    assert isinstance(loaded.get_submodule(BLOCK), Experts) == (kind is None)
+    assert torch.equal(loaded.state_dict()[f"{BLOCK}.gate_up_proj"], model.state_dict()[f"{BLOCK}.gate_up_proj"])
+
+
+@every_family
+def test_16_bit_experts_load_as_transformers_loads_them(family, tmp_path):
+    tiny_mixture(family).save_pretrained(tmp_path / "in", max_shard_size="200KB")
+    ours = wl.from_pretrained(tmp_path / "in", dtype=torch.bfloat16)
+    theirs = wl.convert_model(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "in", dtype=torch.bfloat16))
+    assert repr(ours) == repr(theirs) and vars(ours.config).keys() == vars(theirs.config).keys()
+    assert torch.equal(logits(ours), logits(theirs))
+    for name, model in ("ours", ours), ("theirs", theirs):
+        wl.quantize_model(model, "int4", progress=False).save_pretrained(tmp_path / name)
+    assert_same_files(tmp_path / "theirs", tmp_path / "ours")
+
+
+def test_16_bit_experts_load_from_a_pickle_and_with_other_mathematics(tmp_path):
+    (model := tiny_mixture("qwen3_moe")).save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="stay as they are: their gate is none of silu"):
+        assert not isinstance(wl.from_pretrained(tmp_path, hidden_act="tanh").get_submodule(BLOCK), Experts)
+    torch.save(load_file(tmp_path / "model.safetensors"), tmp_path / "pytorch_model.bin")
+    assert torch.equal(logits(wl.from_pretrained(tmp_path, use_safetensors=False)), logits(wl.convert_model(model)))
 
 
 @every_family

@@ -35,7 +35,10 @@ def convert_model(model: Model, *, skip: str | Iterable[str] = ()) -> Model:
     skip = _listed(skip)
     layers = {name: layer for name, layer in _dense_layers(model, skip).items() if isinstance(layer, nn.Linear)}
     model.requires_grad_(False)
-    for name, mixture in _mixtures(model, skip).items():  # one at a time, as some are rearranged into a copy
+    mixtures = _mixtures(model, skip)
+    copies = any(not (each.filing.is_plain or isinstance(each.module, Experts)) for each in mixtures.values())
+    for name in with_progress(list(mixtures), "Rearranging experts", copies):
+        mixture = mixtures.pop(name)  # so that its old weights go before the next are copied
         offloaded = next(mixture.module.parameters()).is_meta
         if not isinstance(mixture.module, Experts) and (mixture.filing.is_plain or not offloaded):
             replace_modules(model, {name: mixture.converted()})
@@ -147,7 +150,7 @@ def warm_up(model: nn.Module | Callable[[], object], dtype: torch.dtype | None =
 
 def _try_experts(block: Experts, dtype: torch.dtype) -> None:
     """Calls them as a router may: with shares in either type, and for a lone token too."""
-    if (k := experts_per_token(block)) is not None:
+    if (k := experts_per_token(getattr(block, "config", None))) is not None:
         for tokens, shares in itertools.product((1, 2), (dtype, torch.float32)):
             x = torch.zeros(tokens, block.filing.sizes.hidden, dtype=dtype, device=block.weights.down.device)
             block.share_of(x, x.new_zeros(tokens, k, dtype=torch.int64), x.new_zeros(tokens, k, dtype=shares))

@@ -131,6 +131,5 @@ def routers(model: nn.Module) -> list[str]:
     return [name for name, _ in model.named_modules() if name in possible]
 
 
-def experts_per_token(experts: Experts) -> int | None:
-    config = getattr(experts, "config", None)
+def experts_per_token(config: Any) -> int | None:
     return next((k for name in _TOP_K if isinstance(k := getattr(config, name, None), int)), None)

@@ -15,9 +15,11 @@ from warploom.errors import CheckpointError
 from warploom.nn.convert import convert_model
 from warploom.nn.joining import join_quantized
 from warploom.nn.leftovers import refuse_leftovers
+from warploom.nn.mixtures import experts_per_token
 from warploom.nn.stored import survey
 
 _HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+_WAYS_OF_LOADING = ("disable_mmap", "distributed_config", "gguf_file", "key_mapping", "quantization_config", "tp_plan")
 
 
 def from_pretrained(
@@ -64,12 +66,14 @@ def _load(source: str, ignore: list[str], options: dict[str, Any]) -> Any:
     shortened = any("layer" in key for key in options.keys() - kept)
     options = {key: value for key, value in options.items() if key in kept}
 
-    if (quantization := folder.quantization_config(config)) is not None:
-        config.quantization_config = staging.StagingConfig(quantization).to_dict()
-        if name := folder.weights_name(quantization):
-            config.transformers_weights = name
+    quantization = folder.quantization_config(config)
+    dense_experts = bool(experts_per_token(config.get_text_config())) and _loads_plainly(folder, options)
+    if staged := quantization is not None or dense_experts:
+        config.quantization_config = staging.StagingConfig(quantization, dense_experts).to_dict()
     else:
         vars(config).pop("quantization_config", None)  # a null or an empty one
+    if quantization is not None and (name := folder.weights_name(quantization)):
+        config.transformers_weights = name
     try:
         model, report = _model_class(config, options.get("trust_remote_code")).from_pretrained(
             source, config=config, dtype=dtype, output_loading_info=True, **options
@@ -80,12 +84,20 @@ def _load(source: str, ignore: list[str], options: dict[str, Any]) -> Any:
     if report["missing_keys"]:
         raise CheckpointError(f"tensors are missing: {sorted(report['missing_keys'])[:8]}")
     refuse_leftovers(model, report["unexpected_keys"], ignore, shortened)
+    if staged:
+        staging.finish(model, quantization, options.get("offload_folder"))
     if quantization is None:
         return convert_model(model)
     vars(model.config).pop("transformers_weights", None)
     if quantization["quant_method"] == "modelopt" and (path := folder.find(MODELOPT_SETTINGS)):
         vars(model)["save_pretrained"] = partial(_save_with_file, model, path.name, path.read_bytes())
-    return join_quantized(staging.finish(model, quantization, options.get("offload_folder")))
+    return join_quantized(model)
+
+
+def _loads_plainly(folder: Any, options: dict[str, Any]) -> bool:
+    """Whether transformers would only read 16-bit experts. To place, shard or adapt them, it must load them itself."""
+    asked = any(options.get(key) for key in _WAYS_OF_LOADING)
+    return options.get("device_map") in (None, "cpu") and not asked and not folder.find("adapter_config.json")
 
 
 def _save_with_file(model: Any, name: str, content: bytes, save_directory: Any, *args: Any, **options: Any) -> None:

@@ -2,6 +2,7 @@
 
 While the model is still on the meta device, each quantised layer gives way to an empty stand-in, which transformers
 places on a device. `finish` then reads and packs the layers one at a time, so that none is ever in memory twice.
+16-bit experts that must be copied go the same way, as transformers keeps every page of a file until it has read all.
 """
 
 import re
@@ -22,7 +23,7 @@ from warploom.nn.experts import Experts, VisitingExperts
 from warploom.nn.filing import LAYER_NAMES, Apart, Blocks, Filing, Fused, Weights
 from warploom.nn.leftovers import is_in_later_block, make_room
 from warploom.nn.linear import Linear, VisitingLinear
-from warploom.nn.mixtures import holds_experts, recognised
+from warploom.nn.mixtures import Mixture, holds_experts, recognised
 from warploom.nn.naming import EXPERT_LAYER, mark_quantized, renamer
 from warploom.nn.stored import Stored, naming, read_whole_layer, survey
 from warploom.nn.surgery import is_plain_linear, matrix_of, trim_heap, with_progress
@@ -34,9 +35,9 @@ _METHOD = "warploom"  # transformers lets nobody take over "gptq" and the like
 
 @register_quantization_config(_METHOD)
 class StagingConfig(QuantizationConfigMixin):
-    def __init__(self, checkpoint: Config, **_: Any) -> None:
+    def __init__(self, checkpoint: Config | None, dense_experts: bool, **_: Any) -> None:
         self.quant_method = _METHOD  # type: ignore[assignment]
-        self.checkpoint = checkpoint
+        self.checkpoint, self.dense_experts = checkpoint, dense_experts
 
 
 class _StandIn(nn.Module):
@@ -133,6 +134,39 @@ class _ExpertsStandIn(_StandIn):
         return experts
 
 
+class _DenseExpertsStandIn(_StandIn):
+    """It fills transformers' own module from a mapping that nothing else uses, and so ends once it has been copied."""
+
+    def __init__(self, mixture: Mixture, stored: Stored, filing: Filing) -> None:
+        super().__init__(stored)
+        self.mixture, self.filing = mixture, filing
+        vars(self).update({key: own.detach() for key, own in mixture.module.named_parameters()})  # as for a layer
+
+    def build(self, device: Device, visited: Device | None, keep: Callable[[Any], Any]) -> nn.Module:
+        (module, _, own), dtype = self.mixture, self.mixture.dtype
+        tensors = self.stored.read("cpu", copy=False)
+        if self.filing is not own:
+            tensors = own.write(self.filing.read(tensors))
+        module.load_state_dict({key: tensor.to(device, dtype) for key, tensor in tensors.items()}, assign=True)
+        return module
+
+
+def _dense_stand_in(module: Any, stored: Stored) -> _DenseExpertsStandIn | None:
+    """For experts that will be stacked or rearranged. transformers maps the others, or says what is wrong with them."""
+    if isinstance(mixture := recognised(module), str):
+        return None
+    own, shapes = mixture.filing, {key: tensor.shape for key, tensor in stored.tensors.items()}
+    if not own.is_plain:
+        fits = shapes == {key: tensor.shape for key, tensor in module.named_parameters()}
+        return _DenseExpertsStandIn(mixture, stored, own) if fits else None
+    count, hidden, width = own.sizes
+    for names in LAYER_NAMES:
+        layers = dict(zip(names, [(width, hidden), (width, hidden), (hidden, width)]))
+        if shapes == {f"{at}.{name}.weight": layers[name] for at in range(count) for name in names}:
+            return _DenseExpertsStandIn(mixture, stored, Apart(own.sizes, own.has_bias, names, (None, None)))
+    return None
+
+
 def _scheme(config: Config, name: str, stored_name: str) -> Scheme:
     try:
         return layer_scheme(config, name, stored_name)
@@ -156,14 +190,33 @@ class _Stager(HfQuantizer):
         owner = model.get_submodule(param_name.rpartition(".")[0])
         return owner.stored.nbytes if isinstance(owner, _StandIn) else param.element_size()
 
+    def postprocess_model(self, model: Any, **_: Any) -> None:
+        """`finish` marks the model as quantised, if it is."""
+
     def _process_model_before_weight_loading(self, model: Any, **context: Any) -> None:
-        modules, stored = dict(model.named_modules()), survey(context["checkpoint_files"], renamer(model))
-        stored = _by_block(stored, {name for name, module in modules.items() if holds_experts(module)})
-        unused = self.unused = list(model._keys_to_ignore_on_load_unexpected or ())  # such as a draft model's layers
+        settings, files = self.quantization_config, context["checkpoint_files"]
+        blocks = {name: module for name, module in model.named_modules() if holds_experts(module)}
+        files = [file for file in files if settings.checkpoint or file.endswith(".safetensors")]
+        stored = _by_block(survey(files, renamer(model)), set(blocks))
+        self.unused = list(model._keys_to_ignore_on_load_unexpected or ())  # such as a draft model's layers
         self.optional = list(model._keys_to_ignore_on_load_missing or ())
 
+        if settings.checkpoint:
+            self._stage_quantized(model, stored, settings.checkpoint)
+        for name, module in blocks.items() if settings.dense_experts else ():
+            if name in stored and not stored[name].is_quantized and (new := _dense_stand_in(module, stored[name])):
+                model.set_submodule(name, new)
+
+        names = {each for name, stand_in in _stand_ins(model).items() for each in (name, stand_in.stored.name)}
+        ours = [rf"(^|\.){re.escape(name)}(\.\d+\.\w+)?(\.weight)?\.\w+$" for name in names]  # renaming adds `.weight`
+        model._keys_to_ignore_on_load_unexpected = {*self.unused, *ours}
+        model._keys_to_ignore_on_load_missing = {*self.optional, r"\.warploom_place$"}
+
+    def _stage_quantized(self, model: Any, stored: dict[str, Stored], config: Config) -> None:
+        modules = dict(model.named_modules())
+
         def is_wanted(name: str) -> bool:
-            left_out = is_in_later_block(modules, name) or any(re.search(each, f"{name}.") for each in unused)
+            left_out = is_in_later_block(modules, name) or any(re.search(each, f"{name}.") for each in self.unused)
             return name in modules or not left_out
 
         quantized = {name: each for name, each in stored.items() if each.is_quantized and is_wanted(name)}
@@ -171,36 +224,35 @@ class _Stager(HfQuantizer):
         for name, each in quantized.items():
             with naming(each.files):
                 kind = _ExpertsStandIn if name in modules and holds_experts(modules[name]) else _LayerStandIn
-                model.set_submodule(name, kind(name, modules.get(name), each, self.quantization_config.checkpoint))
+                model.set_submodule(name, kind(name, modules.get(name), each, config))
         make_room(model, {name: each for name, each in stored.items() if name not in quantized})
 
-        names = {*quantized, *(each.name for each in quantized.values())}
-        ours = [
-            rf"(^|\.){re.escape(name)}(\.\d+\.\w+)?(\.weight)?\.\w+$" for name in names
-        ]  # renaming may add `.weight`
-        model._keys_to_ignore_on_load_unexpected = {*unused, *ours}
-        model._keys_to_ignore_on_load_missing = {*self.optional, r"\.warploom_place$"}
 
-
-def finish(model: Any, config: Config, offload_folder: str | None) -> Any:
+def finish(model: Any, config: Config | None, offload_folder: str | None) -> Any:
     """Load the stand-ins' layers, and leave a model that knows only its checkpoint's own config."""
-    names = [name for name, module in model.named_modules() if isinstance(module, _StandIn)]
-    if not names:
+    kinds = {name: type(stand_in) for name, stand_in in _stand_ins(model).items()}
+    quantized = [name for name, kind in kinds.items() if kind is not _DenseExpertsStandIn]
+    if config and not quantized:
         raise CheckpointError(f"the config says {config['quant_method']!r}, but no layer is quantised")
     on_disk = [f"{name}." for name, device in getattr(model, "hf_device_map", {}).items() if device == "disk"]
-    for name in with_progress(names, "Loading quantised layers"):
+    for name in with_progress(kinds, "Loading quantised layers" if config else "Loading experts", bool(kinds)):
         stand_in = model.get_submodule(name)
         to_disk = any(f"{name}.".startswith(prefix.lstrip(".")) for prefix in on_disk)
         with naming(stand_in.stored.files):
             model.set_submodule(name, stand_in.load((offload_folder or tempfile.gettempdir()) if to_disk else None))
         trim_heap()
-    mark_quantized(model, names)
     model._keys_to_ignore_on_load_unexpected = set(model.hf_quantizer.unused)
     model._keys_to_ignore_on_load_missing = set(model.hf_quantizer.optional)
-    del model.hf_quantizer, model.quantization_method
+    del model.hf_quantizer, model.quantization_method, model.config.quantization_config
     model.is_quantized = False
-    model.config.quantization_config = config
+    if config:
+        mark_quantized(model, quantized)
+        model.config.quantization_config = config
     return model.requires_grad_(False)
+
+
+def _stand_ins(model: nn.Module) -> dict[str, _StandIn]:
+    return {name: module for name, module in model.named_modules() if isinstance(module, _StandIn)}
 
 
 def _by_block(stored: dict[str, Stored], blocks: set[str]) -> dict[str, Stored]:
