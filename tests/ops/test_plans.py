@@ -130,7 +130,7 @@ def test_a_pair_of_blackwell_blocks_goes_round_both_rings(form):
         check(next(plan for plan in plans if plan.tiling.peers == 2))
 
 
-@pytest.mark.parametrize("tokens", [1, 2, 4])
+@pytest.mark.parametrize("tokens", [1, 4])
 def test_tokens_that_are_repeated_to_fill_a_product_are_stored_once(tokens):
     with wl.simulate(sms=4) as simulation:
         plans, check = checker(four_bit, 7, 1152)

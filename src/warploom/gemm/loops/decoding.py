@@ -14,7 +14,6 @@ from warploom.gemm.loops.wgmma import inbox_bytes, staging_bytes
 from warploom.gemm.outlet import Outlet
 from warploom.gemm.problem import SLAB, Problem, Tiling, suits_tma
 from warploom.lang.values import cdiv
-from warploom.pipeline import StreamK, Tiles
 from warploom.quant.packing import TILE_K, TILE_N
 from warploom.targets import Target
 
@@ -26,24 +25,22 @@ MOST_TOKENS_TO_STREAM = 64  # with more, other blocks are likely to want the sam
 
 # Numbers of tokens, by rows, splits and blocks on a multiprocessor. With room for two, the next kernel starts early.
 TOKENS = {
-    (64, 1, 2): (32, 40, 48, 56, 64, 72, 88, 104),
-    (64, 2, 2): (24, 32, 40, 48, 56, 64, 72, 88, 104),
-    (64, 3, 2): (24, 32, 48, 64, 80, 104),
-    (64, 4, 2): (32, 48, 64, 88),
-    (64, 1, 1): (64, 80, 104, 128),
-    (64, 2, 1): (64, 96, 112, 128),
+    (64, 1, 2): (40, 48, 56, 64, 72),
+    (64, 2, 2): (32, 40, 48, 56, 64, 72, 88),
+    (64, 3, 2): (24, 48, 64, 80),
+    (64, 4, 2): (32, 48, 64),
+    (64, 1, 1): (80, 104, 128),
+    (64, 2, 1): (64, 112, 128),
     (128, 1, 2): (24, 32, 40, 48, 64),
-    (128, 2, 2): (24, 32, 40, 56, 64),
-    (128, 3, 2): (24, 40, 48, 64),
-    (128, 4, 2): (24, 32, 48, 64),
-    (128, 1, 1): (48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224),
-    (128, 2, 1): (64, 80, 96, 112, 128, 144, 176, 192),
-    (128, 3, 1): (80, 104, 128, 160, 192),
-    (128, 4, 1): (64, 96, 128, 160, 192),
-    (192, 1, 1): (32, 48, 64, 80, 88, 104, 120, 128, 144, 160),
-    (192, 2, 1): (32, 48, 64, 80, 104, 128, 160),
-    (256, 1, 1): (32, 48, 64, 80, 96, 112, 128),
-    (256, 2, 1): (32, 64, 96, 128),
+    (128, 2, 2): (24, 32, 64),
+    (128, 3, 2): (24, 40, 64),
+    (128, 1, 1): (80, 96, 112, 128, 144, 160, 176, 192, 208, 224),
+    (128, 2, 1): (64, 96, 112, 128, 144, 176, 192),
+    (128, 3, 1): (104, 128, 160, 192),
+    (128, 4, 1): (160,),
+    (192, 1, 1): (32, 48, 64, 80, 104, 128, 144, 160),
+    (192, 2, 1): (64, 80, 104, 128, 160),
+    (256, 1, 1): (48, 64, 80, 96, 112, 128),
 }
 WARPS = {64: 4, 128: 8, 192: 12, 256: 8}
 
@@ -94,12 +91,6 @@ class Decoding(MainLoop):
             for tokens in counts:
                 t = Tiling(tokens, rows, TILE_K, WARPS[rows], swap=True, splits=splits, blocks_per_sm=blocks)
                 yield fitted(t, problem, target)
-
-    @staticmethod
-    def schedules(t: Tiling) -> list[type[Tiles]]:
-        return MainLoop.schedules(t) + [StreamK] * (
-            t.splits * t.blocks_per_sm == 1 and (t.m, t.n) in ((64, 128), (128, 128), (64, 256), (128, 192))
-        )
 
     @staticmethod
     def gates(t: Tiling, format: Packed) -> bool:

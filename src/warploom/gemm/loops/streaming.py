@@ -26,11 +26,23 @@ from warploom.targets import Target
 
 RING_BYTES = 64 << 10  # of weights: a deeper ring streams worse
 
-# As (tiles for each warp, warps along N, warps along K, splits), for one block on a multiprocessor and for two.
-BOTH = (2, 1, 4, 1), (3, 1, 4, 1), (2, 2, 4, 1), (2, 4, 2, 1), (2, 4, 2, 2), (2, 7, 1, 1)
-SHAPES = {
-    1: (*BOTH, (2, 2, 4, 2), (2, 5, 2, 1), (2, 6, 1, 1), (2, 9, 1, 1)),
-    2: (*BOTH, (2, 1, 4, 2), (2, 2, 2, 2), (3, 2, 2, 1), (3, 2, 2, 2)),
+# Numbers of tokens, by tiles for each warp, warps along N, warps along K, splits, and blocks on a multiprocessor.
+TOKENS = {
+    (2, 1, 4, 1, 2): (1, 4, 8, 16),
+    (2, 1, 4, 2, 2): (1, 8, 16),
+    (3, 1, 4, 1, 2): (1, 4, 8, 16),
+    (2, 2, 2, 2, 2): (16,),
+    (2, 2, 4, 1, 2): (1, 8),
+    (3, 2, 2, 1, 2): (8, 16),
+    (3, 2, 2, 2, 2): (16,),
+    (2, 4, 2, 1, 2): (1, 8, 16),
+    (2, 7, 1, 1, 2): (1,),
+    (2, 1, 4, 1, 1): (16,),
+    (3, 1, 4, 1, 1): (24,),
+    (2, 5, 2, 1, 1): (4, 16, 24),
+    (2, 6, 1, 1, 1): (8,),
+    (2, 7, 1, 1, 1): (1, 8, 16),
+    (2, 9, 1, 1, 1): (8, 24),
 }
 GROUP_SHAPES = (4, 1, 2), (8, 1, 1), (4, 2, 2), (2, 4, 2)  # as (warps along N, warps along K, blocks)
 GROUP_RING_BYTES = 96 << 10  # on a multiprocessor
@@ -101,13 +113,11 @@ class Streaming(MainLoop):
         if not (target.has("tma") and isinstance(problem.format, Packed)) or problem.is_sorted:
             return
         format = problem.format
-        for tokens, (blocks, shapes) in itertools.product((1, 2, 4, 8, 16, 24), SHAPES.items()):
-            for tiles, across, slices, splits in shapes:
-                rows, depth, warps = tiles * across * TILE_N, slices * TILE_K, across * slices
-                if tokens > 16 if blocks == 2 else tokens < 16 and rows < 64:
-                    continue
-                if blocks * warps >= 16 and format.steps * format.scale_words > 4:
-                    continue  # so many warps have too few registers for so many scales
+        for (tiles, across, slices, splits, blocks), counts in TOKENS.items():
+            rows, depth, warps = tiles * across * TILE_N, slices * TILE_K, across * slices
+            if blocks * warps >= 16 and format.steps * format.scale_words > 4:
+                continue  # so many warps have too few registers for so many scales
+            for tokens in counts:
                 t = Tiling(tokens, rows, depth, warps, swap=True, splits=splits, blocks_per_sm=blocks)
                 most = 2 if blocks == 2 and slices == 1 else round(RING_BYTES * 8 / (rows * depth * format.bits))
                 parts = 4 * slices * rows * max(tokens, MMA_WIDTH) * (slices * splits > 1)
