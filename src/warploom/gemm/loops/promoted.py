@@ -28,6 +28,16 @@ from warploom.targets import Target
 WIDEST = 192  # of one product, whose sums need registers beside the totals
 LONGEST_UNPROMOTED = 16384  # K
 
+# Widths of Y: with the swap, by warpgroups and splits; and of large tiles, by warpgroups and the slabs of each.
+SWAPPED = {
+    (1, 1): (8, 16, 32, 48, 64, 96),
+    (2, 1): (8, 16, 32, 48, 64, 80, 96),
+    (1, 2): (8, 16, 32, 48, 96),
+    (2, 2): (96,),
+    (1, 4): (32, 64),
+}
+LARGE = {(2, 1): (96, 128, 160, 192, 256), (2, 2): (128,), (3, 1): (96, 128)}
+
 
 class Promoted(MainLoop):
     rates = Rates.fitted("promoted")
@@ -151,15 +161,11 @@ def _room(t: Tiling) -> int:
 
 
 def _shapes() -> Iterator[Tiling]:
-    for splits in 1, 2:
-        yield slabs(1, 8, 4 * BLOCK, swap=True)._replace(splits=splits)
-        for groups, width in itertools.product((1, 2), (8, 16, 32, 48, 64, 96)):
-            yield slabs(groups, width, 2 * BLOCK, swap=True)._replace(splits=splits)
+    for (groups, splits), widths in SWAPPED.items():
+        yield from (slabs(groups, width, 2 * BLOCK, swap=True)._replace(splits=splits) for width in widths)
+    yield from (slabs(1, 8, 4 * BLOCK, swap=True)._replace(splits=splits) for splits in (1, 2))
     for width in 32, 56, 64, 96, 128:
         t = slabs(1, width, 2 * BLOCK)
         yield from (t, t._replace(peers=2), t._replace(splits=2)) if width % 16 == 0 else [t]
-    for groups, each, width in (2, 1, 96), (2, 1, 128), (2, 1, 160), (2, 1, 192), (2, 1, 256), (2, 2, 128):
-        yield slabs(groups, width, BLOCK, each=each)
-    yield from (slabs(3, width, BLOCK) for width in (96, 128))
-    yield from (slabs(1, width, 2 * BLOCK, swap=True)._replace(splits=4) for width in (32, 64))
-    yield slabs(2, 80, 2 * BLOCK, swap=True)
+    for (groups, each), widths in LARGE.items():
+        yield from (slabs(groups, width, BLOCK, each=each) for width in widths)
