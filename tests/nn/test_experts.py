@@ -222,6 +222,51 @@ def test_experts_load_from_any_format_of_a_layer_under_either_set_of_names(kind,
     assert_same_files(tmp_path / "in", tmp_path / "out")
 
 
+def save_with_fused_fp8(folder, transposed, width=256):
+    """A Qwen3-VL whose experts alone are quantised. Returns transformers' model over the values that they stand for."""
+    text = {"hidden_size": 256, "head_dim": 128, "num_attention_heads": 2, "num_key_value_heads": 2, "vocab_size": 96}
+    text |= {"num_hidden_layers": 1, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": width}
+    vision = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "deepstack_visual_indexes": []}
+    config = transformers.Qwen3VLMoeConfig(text_config=text, vision_config=vision | {"out_hidden_size": 256})
+    torch.manual_seed(0)
+    model = transformers.AutoModelForImageTextToText.from_config(config, dtype=torch.float16).eval()
+    model.save_pretrained(folder)
+
+    def quantise(tensors):
+        for key, own in model.state_dict().items():
+            if ".experts." in key:
+                values = torch.randn(own.shape).to(torch.float8_e4m3fn)
+                scales = 2.0 ** -torch.randint(3, 8, (4, own.shape[1] // 128, -(-own.shape[2] // 128)))
+                own.copy_(values.float() * torch.kron(scales, torch.ones(1, 128, 128))[..., : own.shape[2]])
+                for name, part in (key, values), (f"{key}_scale_inv", scales):
+                    tensors[name] = (part.mT if transposed else part).contiguous()
+
+    edit_tensors(folder, quantise)
+    settings = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    edit_json(folder / "config.json", lambda config: config.update(quantization_config=settings))
+    return model
+
+
+@pytest.mark.parametrize("width", [128, 256])  # so each of the matrices is square once
+@pytest.mark.parametrize("transposed", [False, True])
+def test_fused_fp8_experts_load_and_are_saved_as_they_came(transposed, width, tmp_path):
+    dense = save_with_fused_fp8(tmp_path / "in", transposed, width)
+    (loaded := wl.from_pretrained(tmp_path / "in")).save_pretrained(tmp_path / "out")
+    assert loaded.model.language_model.layers[0].mlp.experts.weights.down.first.kind == "fp8"
+    assert_near(logits(loaded), logits(dense))
+    assert_same_files(tmp_path / "in", tmp_path / "out")
+
+
+def test_fused_fp8_experts_need_their_scales_and_whole_blocks(tmp_path):
+    save_with_fused_fp8(tmp_path, True, width=64)
+    with pytest.raises(wl.CheckpointError, match="gate and up share blocks"):
+        wl.from_pretrained(tmp_path)
+    save_with_fused_fp8(tmp_path, True)
+    edit_tensors(tmp_path, without("down_proj_scale_inv"))
+    with pytest.raises(wl.CheckpointError, match="'down_proj_scale_inv' is missing"):
+        wl.from_pretrained(tmp_path)
+
+
 def test_later_blocks_are_left_out_only_on_request(tmp_path):
     wl.quantize_model(tiny_mixture("qwen3_moe", num_hidden_layers=2), "int4", progress=False).save_pretrained(tmp_path)
     assert len(wl.from_pretrained(tmp_path, num_hidden_layers=1).model.layers) == 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -10,11 +11,12 @@ import torch
 from torch import Tensor
 
 from warploom.errors import ArgumentError, CheckpointError
+from warploom.lang.values import cdiv
 from warploom.nn.linear import read_layer
 from warploom.nn.stored import read_whole_layer
 from warploom.quant import Fp8Weight, StackedWeight, Weight
 from warploom.quant.base import FLOATS
-from warploom.quant.config import GPT_OSS, Scheme
+from warploom.quant.config import BLOCK_FP8, GPT_OSS, Scheme
 from warploom.quant.fp8 import BLOCK
 from warploom.quant.packing import pad_to_multiples
 from warploom.quant.stacked import one_above_another
@@ -73,17 +75,20 @@ class Fused(Filing):
         if self.is_plain:  # so the same parameters, which may be offloaded
             biases = [tensors[f"{name}_bias"] for name in PROJECTIONS if self.has_bias]
             return Weights(*(tensors[name] for name in PROJECTIONS), *biases)
-        count, hidden, width = self.sizes
-        gate_up, down = (
-            take(tensors, name, FLOATS, count, k, n).mT if self.transposed else take(tensors, name, FLOATS, count, n, k)
-            for name, (n, k) in zip(PROJECTIONS, [(2 * width, hidden), (hidden, width)])
-        )
+        _, hidden, width = self.sizes
+        gate_up = self._matrices(tensors, "gate_up_proj", FLOATS, 2 * width, hidden)
+        down = self._matrices(tensors, "down_proj", FLOATS, hidden, width)
         return Weights(self._gate_first(gate_up).contiguous(), down.contiguous(), *self._read_biases(tensors))
 
     def write(self, weights: Weights) -> dict[str, Tensor]:
         matrices: list[Any] = [self._as_filed(weights.gate_up), weights.down]
         matrices = [(each.mT if self.transposed else each).detach().contiguous() for each in matrices]
         return dict(zip(PROJECTIONS, matrices)) | self._filed_biases(weights)
+
+    def _matrices(self, tensors: Tensors, key: str, dtypes: Collection[torch.dtype], n: int, k: int) -> Tensor:
+        if self.transposed:
+            return take(tensors, key, dtypes, self.sizes.experts, k, n).mT
+        return take(tensors, key, dtypes, self.sizes.experts, n, k)
 
     def _gate_first(self, rows: Tensor, axis: int = 1) -> Tensor:
         if not self.interleaved:
@@ -140,6 +145,39 @@ class Blocks(Fused):
             for leaf in GPT_OSS.tensor_names:
                 rows = torch.stack([expert[leaf] for expert in experts])
                 tensors[f"{name}_{leaf}"] = self._as_filed(rows) if name == "gate_up_proj" else rows
+        return tensors
+
+
+@dataclass(frozen=True)
+class FusedFp8(Fused):
+    """transformers' own parameters in FP8, each with a `_scale_inv` for its blocks, which is transposed if it is."""
+
+    @property
+    def is_plain(self) -> bool:
+        return False
+
+    def read(self, tensors: Tensors) -> Weights:
+        (_, hidden, width), ends = self.sizes, ("", "_scale_inv", *["_bias"] * self.has_bias)
+        if others := tensors.keys() - {name + end for name in PROJECTIONS for end in ends}:
+            raise CheckpointError(f"tensor {min(others)!r} has no place in the {BLOCK_FP8.layout!r} format")
+        if self.interleaved or width % BLOCK:
+            raise CheckpointError(f"gate and up share blocks of {BLOCK} rows in 'gate_up_proj', which is not supported")
+
+        def stack(name: str, n: int, k: int) -> StackedWeight:
+            values = self._matrices(tensors, name, [torch.float8_e4m3fn], n, k)
+            scales = self._matrices(tensors, f"{name}_scale_inv", FLOATS, cdiv(n, BLOCK), cdiv(k, BLOCK))
+            experts = (dict(zip(BLOCK_FP8.tensor_names, parts)) for parts in zip(values, scales))
+            return StackedWeight([read_layer(name, expert, BLOCK_FP8, (n, k)) for expert in experts])
+
+        stacks = stack("gate_up_proj", 2 * width, hidden), stack("down_proj", hidden, width)
+        return Weights(*stacks, *self._read_biases(tensors))
+
+    def write(self, weights: Weights) -> dict[str, Tensor]:
+        tensors = self._filed_biases(weights)
+        for name, stack in zip(PROJECTIONS, weights[:2]):
+            assert isinstance(stack, StackedWeight)
+            for key, part in (name, stack.parts["values"]), (f"{name}_scale_inv", stack.parts["scales"]):
+                tensors[key] = (part.mT if self.transposed else part).contiguous()
         return tensors
 
 

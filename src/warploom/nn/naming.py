@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming
 
-from warploom.nn.filing import LAYER_NAMES
+from warploom.nn.filing import LAYER_NAMES, FusedFp8
 
 EXPERT_LAYER = re.compile(r"(.+)\.(\d+\.\w+)")  # a block of experts, and a layer of one of them
 
@@ -53,7 +53,8 @@ def mark_quantized(model: Any, layers: Iterable[str]) -> None:
     conversions = getattr(model, "_weight_conversions", None)
     if conversions is None:
         conversions = get_model_conversion_mapping(model, add_legacy=False)
-    keys = [f"{name}.weight" for name in layers]
+    fused = {name for name, module in model.named_modules() if isinstance(getattr(module, "filing", None), FusedFp8)}
+    keys = [f"{name}.{'gate_up_proj' if name in fused else 'weight'}" for name in layers]
 
     def needs_a_matrix(conversion: Any) -> bool:
         renamed = [found for found in map(conversion.reverse_transform().rename_source_key, keys) if found[1]]

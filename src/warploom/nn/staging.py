@@ -20,14 +20,14 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from warploom.errors import CheckpointError
 from warploom.nn.experts import Experts, VisitingExperts
-from warploom.nn.filing import LAYER_NAMES, Apart, Blocks, Filing, Fused, Weights
+from warploom.nn.filing import LAYER_NAMES, PROJECTIONS, Apart, Blocks, Filing, Fused, FusedFp8, Weights
 from warploom.nn.leftovers import is_in_later_block, make_room
 from warploom.nn.linear import Linear, VisitingLinear
 from warploom.nn.mixtures import Mixture, holds_experts, recognised
 from warploom.nn.naming import EXPERT_LAYER, mark_quantized, renamer
 from warploom.nn.stored import Stored, naming, read_whole_layer, survey
 from warploom.nn.surgery import is_plain_linear, matrix_of, trim_heap, with_progress
-from warploom.quant.config import Config, Scheme, layer_scheme, quant_method
+from warploom.quant.config import BLOCK_FP8, Config, Scheme, layer_scheme, quant_method
 
 Device = torch.device | str
 _METHOD = "warploom"  # transformers lets nobody take over "gptq" and the like
@@ -97,11 +97,17 @@ class _ExpertsStandIn(_StandIn):
         stored, layers = self.stored, self.stored.by_layer()
         if quant_method(config) == "mxfp4" and _scheme(config, name, stored.name):
             return Blocks(**vars(own))
+        if "gate_up_proj_scale_inv" in stored.tensors and _scheme(config, name, stored.name) == BLOCK_FP8:
+            # Files do not say which way round they are, but both matrices cannot be square.
+            shapes = [stored.tensors[key].shape[1:] for key in PROJECTIONS if key in stored.tensors]
+            _, hidden, width = own.sizes
+            transposed = shapes == [(hidden, 2 * width), (width, hidden)]
+            return FusedFp8(own.sizes, own.has_bias, transposed, own.interleaved)
         found = {layer.partition(".")[2] for layer in layers}
         if (names := next((each for each in LAYER_NAMES if found & set(each)), None)) is None:
             raise CheckpointError(
                 f"the experts {stored.name!r} are stored as {', '.join(sorted(stored.tensors)[:4])}, but only three "
-                "layers for each expert, or gpt-oss's blocks, are supported"
+                "layers for each expert, FP8 in blocks with a `_scale_inv`, or gpt-oss's blocks are supported"
             )
 
         def shared_scheme(*wanted: str) -> Scheme | None:

@@ -69,6 +69,7 @@ class Scheme:
 
 
 GPT_OSS = Scheme("mxfp4-blocks", 32, symmetric=True)
+BLOCK_FP8 = Scheme("fp8")
 
 
 def layer_scheme(config: Config, *names: str | None) -> Scheme:
@@ -174,7 +175,7 @@ def _fp8(config: Config, names: Names) -> Scheme | None:
     _setting(config, "weight_block_size", allowed=[[BLOCK, BLOCK]])
     _setting(config, "activation_scheme", allowed=["dynamic"], default="dynamic")
     _setting(config, "scale_fmt", allowed=["float", "ue8m0"], default="float")
-    return Scheme("fp8")
+    return BLOCK_FP8
 
 
 def _mxfp4(config: Config, names: Names) -> Scheme | None:
