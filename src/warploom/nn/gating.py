@@ -68,7 +68,7 @@ class GatedForward:
         parts = gate, up, activation = [self.mlp._modules[name] for name in self.skipped]
         name = _ACTIVATIONS.get(type(activation).__name__)
         joined: Any = getattr(gate, "joined", None)
-        if name is None or joined is None or getattr(up, "joined", None) is not joined:
+        if name is None or getattr(up, "joined", None) is not joined or joined is None:
             return None
         if any(part._forward_hooks or part._forward_pre_hooks or "forward" in vars(part) for part in parts):
             return None
