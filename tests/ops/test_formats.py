@@ -9,8 +9,6 @@ import torch
 from library import assert_matches, assert_sound
 
 import warploom as wl
-from warploom.gemm.loops.unpromoted import Unpromoted
-from warploom.ops.api import prepare_linear
 from warploom.quant.fp4 import Mxfp4Weight, Nvfp4Weight
 from warploom.quant.int4 import Int4Codes
 from warploom.quant.rows import PackedRowsWeight, RowwiseWeight
@@ -201,19 +199,8 @@ def test_a_sample_of_plans(kind):
         assert torch.equal(plans.run(plan), expected), plan
 
 
-def test_only_a_narrow_result_of_a_short_enough_sum_goes_unpromoted():
-    def loops(k, out_dtype):
-        weight = RowwiseWeight(torch.empty(256, k, dtype=E4M3), torch.ones(256), None, (256, k))
-        return {plan.loop for plan in prepare_linear(torch.empty(2, k).half(), weight, out_dtype=out_dtype).layer.plans}
-
-    with wl.simulate():
-        assert Unpromoted in loops(16384, HALF)
-        assert Unpromoted not in loops(16384, torch.float32) | loops(16400, HALF)
-
-
 @pytest.mark.gpu
-def test_unpromoted_sums_lose_what_those_of_scaled_mm_do():
-    x, w = (torch.randn(4096, 8192, device="cuda").to(E4M3) for _ in range(2))
+def test_a_long_fp8_sum_of_one_sign_keeps_its_low_bits():
+    x, w = (torch.rand(4096, 14336, device="cuda").to(E4M3) for _ in range(2))
     ones, expected = torch.ones(4096, 1, device="cuda"), x.double() @ w.double().T
-    theirs = torch._scaled_mm(x, w.T, ones, ones.T, out_dtype=BRAIN, use_fast_accum=True)
-    assert (wl.fp8_linear(x, ones, w, ones) - expected).norm() <= 1.1 * (theirs - expected).norm()
+    assert (wl.fp8_linear(x, ones, w, ones) - expected).norm() <= 4e-3 * expected.norm()

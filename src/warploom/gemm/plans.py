@@ -26,7 +26,6 @@ from warploom.gemm.loops.staggered import Staggered
 from warploom.gemm.loops.streaming import GroupStreaming, Streaming
 from warploom.gemm.loops.tcgen05 import Tcgen05
 from warploom.gemm.loops.unpacking import Unpacking
-from warploom.gemm.loops.unpromoted import Unpromoted
 from warploom.gemm.loops.wgmma import Wgmma
 from warploom.gemm.outlet import can_quantize
 from warploom.gemm.problem import Operand, Problem, Tiling
@@ -40,7 +39,6 @@ from warploom.targets import Target
 LOOPS: list[type[MainLoop]] = [
     Wgmma,
     Promoted,
-    Unpromoted,
     Quantizing,
     Decoding,
     Staggered,

@@ -26,7 +26,6 @@ from warploom.quant.fp8 import BLOCK
 from warploom.targets import Target
 
 WIDEST = 192  # of one product, whose sums need registers beside the totals
-LONGEST_UNPROMOTED = 16384  # K
 
 # Widths of Y: with the swap, by warpgroups and splits; and of large tiles, by warpgroups and the slabs of each.
 SWAPPED = {
@@ -134,8 +133,6 @@ class Promoted(MainLoop):
             for t in _shapes():
                 if problem.routing and problem.routing.sources and t.swap and t.m > 64 and t.warpgroups > 1:
                     continue  # the producer's registers cannot hold the addresses of so many long rows
-                if t.m * t.n > BLOCK * WIDEST and may_skip_promotion(problem):
-                    continue  # `Unpromoted` has such tiles
                 yield filled(t, problem, _room(t), wide=not problem.has_long_epilogue, enough=3)
 
     @staticmethod
@@ -146,11 +143,6 @@ class Promoted(MainLoop):
     @staticmethod
     def work(t: Tiling, format: Format) -> Work:
         return Wgmma.work(t, format)._replace(arithmetic=t.m * t.n * t.k / BLOCK / 1024)
-
-
-def may_skip_promotion(problem: Problem) -> bool:
-    short = problem.sizes[-1] <= LONGEST_UNPROMOTED
-    return type(problem.format) is Fp8Pairs and problem.out.dtype.itemsize == 2 and short
 
 
 def _room(t: Tiling) -> int:
