@@ -51,6 +51,7 @@ class Rates(NamedTuple):
         0  # if it can, and few multiprocessors are free, some get two of its blocks: the share that this adds
     )
     cluster: float = 0
+    relaunch: float = 0.001  # for each later wave of clusters that divide K, which start with empty rings
     step: float = 0
     multiply: float = 0
     narrow_multiply: float = 0
@@ -161,7 +162,8 @@ class Model:
         streaming *= 1 + r.crowding * crowded
         fixed = r.launch + r.alone * alone + r.cluster * (cluster > 1) + r.last_store * area + finish
         if spread is None:  # a group's weights are not known until the kernel before has ended
-            fixed = fixed - r.head_start * (2 * blocks <= room * cluster * w.fits)
+            fixed = fixed + r.relaunch * (w.splits > 1) * (w.fits == 1) * (waves - 1)
+        fixed = fixed - r.head_start * (2 * blocks <= room * cluster * w.fits)
         if w.quantizes.any():
             within = np.where(m > w.m, np.inf, w.searches * (r.search + r.search_area * m * k / 1024))
             fixed = fixed + np.where(w.quantizes, within, r.quantizer)
