@@ -156,8 +156,8 @@ def _shapes() -> Iterator[Tiling]:
     for (groups, splits), widths in SWAPPED.items():
         yield from (slabs(groups, width, 2 * BLOCK, swap=True)._replace(splits=splits) for width in widths)
     yield from (slabs(1, 8, 4 * BLOCK, swap=True)._replace(splits=splits) for splits in (1, 2))
-    for width in 32, 56, 64, 96, 128:
+    for width in 32, 64, 96, 128:
         t = slabs(1, width, 2 * BLOCK)
-        yield from (t, t._replace(peers=2), t._replace(splits=2)) if width % 16 == 0 else [t]
+        yield from (t, t._replace(peers=2), t._replace(splits=2))
     for (groups, each), widths in LARGE.items():
         yield from (slabs(groups, width, BLOCK, each=each) for width in widths)

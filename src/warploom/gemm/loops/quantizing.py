@@ -142,12 +142,13 @@ class Quantizing(Promoted):
 
     @staticmethod
     def tilings(problem: Problem, target: Target) -> Iterator[Tiling]:
-        """Of grouped products it takes those whose jobs have one row. A search of many whole rows takes too long."""
+        """Of grouped products it takes those whose jobs have one row. With a scale for each row, every block first
+        searches all of x, which pays only for few rows and few splits."""
         routing, by_blocks = problem.routing, isinstance(problem.format, BlockFp8)
         x = problem.unquantized and problem.unquantized.values
         if target.has("wgmma") and x and suits_tma(problem.b) and suits_tma(x) and x.form.row_alignment == 16:
             for rows, groups, depth, stages, splits in SHAPES:
-                if (routing is None or routing.ids) if by_blocks else (routing is None and rows == 8):
+                if (routing is None or routing.ids) if by_blocks else (routing is None and rows == 8 and splits <= 2):
                     t = slabs(groups, rows, depth, swap=True)._replace(splits=splits)
                     t = filled(t, problem, SHARED_BYTES, wide=False)
                     yield t._replace(stages=min(stages, t.stages))
