@@ -7,6 +7,7 @@ from mma_loops import loop_of
 import warploom as wl
 from warploom.gemm.formats.packed import USUAL_INSTRUCTIONS
 from warploom.gemm.loops.decoding import Decoding
+from warploom.gemm.loops.wgmma import staging_bytes
 from warploom.ops.api import prepare_linear
 from warploom.runtime.modes import precompile
 
@@ -34,6 +35,20 @@ def test_a_format_says_how_many_instructions_decode_it(kind):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_the_cost_models_unit_is_int4(dtype):
     assert prepared("int4", dtype).layer.problem.format.instructions == USUAL_INSTRUCTIONS
+
+
+@pytest.mark.parametrize("kind", ["int4", "int8"])
+def test_the_fullest_plans_fit_in_shared_memory(kind):
+    layer, rows, tensors = prepared(kind)
+
+    def fullness(plan):
+        t = plan.tiling
+        return t.blocks_per_sm * (t.stages * layer.problem.format.stage_bytes(t) + staging_bytes(t, 2))
+
+    for plan in sorted(layer.plans, key=fullness)[-2:]:
+        with wl.simulate("sm_90a") as simulation, precompile() as launched:
+            layer.program(plan).run(rows, tensors)
+        assert all(built.shared_bytes <= simulation.target.shared_bytes for built in launched)
 
 
 def test_results_leave_in_few_pieces_and_that_leaves_three_stages():

@@ -19,6 +19,7 @@ from warploom.targets import Target
 
 IN_FLIGHT = 2  # products
 MOST_STAGES = 6
+SWIZZLE_BYTES = 1024
 LONG_STEP = 160 * 128  # with that many sums, two steps outlast a load from memory
 MOST_DIRECT = 32  # rows of results that a warpgroup stores from its registers, if K is divided
 MOST_TOKENS_TO_STREAM = 64  # with more, other blocks are likely to want the same weights from L2
@@ -34,7 +35,7 @@ TOKENS = {
     (128, 1, 2): (24, 32, 40, 48, 64),
     (128, 2, 2): (24, 32, 64),
     (128, 3, 2): (24, 40, 64),
-    (128, 1, 1): (80, 96, 112, 128, 144, 160, 176, 192, 208, 224),
+    (128, 1, 1): (80, 96, 112, 128, 144, 160, 176, 192, 208),
     (128, 2, 1): (64, 96, 112, 128, 144, 176, 192),
     (128, 3, 1): (104, 128, 160, 192),
     (128, 4, 1): (160,),
@@ -59,7 +60,7 @@ class Decoding(MainLoop):
         rows = t.n // t.warpgroups
         self.attrs.max_blocks_per_sm = t.blocks_per_sm
         feed = Feed(self, t.warps, evict="first" if t.m <= MOST_TOKENS_TO_STREAM else None)
-        taken = staging_bytes(t, self.out.dtype.nbytes) + inbox_bytes(t)
+        taken = way_out_bytes(t, self.out.dtype.nbytes) + inbox_bytes(t)
         over = feed.stages if format.stages(t, self.target, t.stages, taken) < t.stages else ()
         for group in feed.warpgroups():  # each stores by itself, so that another keeps the tensor cores busy meanwhile
             outlet = Outlet(t, self.out, self.epilogue, (t.piece, SLAB), t.warpgroups, group)
@@ -101,6 +102,11 @@ class Decoding(MainLoop):
         return format.work(t, readers=t.n / SLAB)
 
 
+def way_out_bytes(t: Tiling, size: int) -> int:
+    """Staging starts on a whole pattern of its swizzle, which the stages' scales may not end on."""
+    return staging_bytes(t, size) + SWIZZLE_BYTES * (t.store == "bulk")
+
+
 def fitted(t: Tiling, problem: Problem, target: Target) -> Tiling:
     """With its way out, and its stages. A piece of results takes 0.2 us to leave whatever its size, so spare stages
     give way: to staging for a warpgroup's results in only two pieces, and then to an inbox that need not wait for them.
@@ -111,7 +117,7 @@ def fitted(t: Tiling, problem: Problem, target: Target) -> Tiling:
     pieces = [max(16, cdiv(results, 8 * count) * 8) for count in (2, 4, 8)]
     ways = [t._replace(store="bulk", piece=piece) for piece in pieces if in_bulk] + [t._replace(piece=16)]
     options = [
-        way._replace(stages=format.stages(t, target, MOST_STAGES, staging_bytes(way, size) + inbox))
+        way._replace(stages=format.stages(t, target, MOST_STAGES, way_out_bytes(way, size) + inbox))
         for way in ways
         for inbox in (inbox_bytes(t), 0)
     ]
