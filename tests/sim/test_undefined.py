@@ -150,3 +150,22 @@ def test_a_budget_grows_or_shrinks_from_the_one_before(machine):
         assert f"setmaxnreg.{change}.sync.aligned.u32 {count}" in source
     machine.run(kernel, 1, out)
     assert out.tolist() == list(range(256))
+
+
+@pytest.mark.parametrize("kept", [False, True])
+def test_a_peek_may_come_before_the_wait_but_must_not_reach_a_result(kept):
+    class Peeks(wl.Script):
+        def __call__(self, x: wl.GlobalTensor):
+            self.attrs.blocks, self.attrs.warps = 1, 1
+            hint = self.peek(x[0].item_ptr())
+            self.wait_for_previous_kernel()
+            self.store_global(x, self.arange(4) + (hint if kept else 0), offsets=[0])
+
+    x = torch.zeros(4, dtype=torch.int32)
+    with wl.simulate("sm_90a"):
+        if kept:
+            with pytest.raises(wl.SimulationError, match="a value from `peek`"):
+                Peeks()(x)
+        else:
+            Peeks()(x)
+            assert x.tolist() == [0, 1, 2, 3]

@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
+from warploom.dtypes import uint32
 from warploom.ir.core import Group
-from warploom.ir.expr import Expr
+from warploom.ir.expr import Element, Expr
 from warploom.ir.kernel import Kernel
 from warploom.isa.machine import Address, Blocked, Instruction, Machine, Writer
 
@@ -126,6 +129,22 @@ class WaitPreviousKernel(Instruction):
 
     def run(self, warp: Machine) -> None:
         warp.wait_previous_kernel()
+
+
+@dataclass(eq=False)
+class Peek(Instruction):
+    """Reads a word that the previous kernel may be writing. It goes past L1, where it would outlive the wait."""
+
+    target: Element
+    address: Address
+
+    def text(self, c: Writer) -> str:
+        load = "ld.relaxed.gpu.global.b32 $result, [$source];"
+        return c.assign(self.target, c.ptx("peek", load, returns=uint32, source=self.address))
+
+    def run(self, warp: Machine) -> None:
+        junk = warp.spoil(np.zeros((warp.lanes, 1, 1), np.uint32), True, "a value from `peek`")
+        warp.put(self.target, 1, junk.view(np.uint8))
 
 
 class AllowNextKernel(Instruction):

@@ -8,13 +8,15 @@ from contextlib import contextmanager
 from warploom import dtypes as t
 from warploom.errors import CompileError
 from warploom.ir import tiles
+from warploom.ir.core import Declare
+from warploom.ir.expr import Registers, as_expr, cast
 from warploom.isa import sync
 from warploom.isa.clock import RegionMark
 from warploom.isa.machine import Address
 from warploom.isa.wgmma import WARPGROUP
 from warploom.lang.context import builder, constant_int, emit, expect
 from warploom.lang.control import Region, ThreadGroup
-from warploom.lang.values import Int, index_expr
+from warploom.lang.values import Int, Scalar, index_expr
 from warploom.lang.views import Pointer
 
 
@@ -93,6 +95,14 @@ class Threads:
         if builder().target.has("dependent_launch"):
             builder().kernel.dependent = True
             builder().emit(sync.WaitPreviousKernel())
+
+    def peek(self, pointer: Pointer) -> Scalar:
+        """The int32 there, as a hint, since it may be stale. The simulator gives junk, which must change no result."""
+        b, word = builder(), Registers("peeked", t.uint32, 1)
+        b.require("dependent_launch", "dependent launch")
+        b.emit(Declare(word))
+        b.emit(sync.Peek(word[as_expr(0)], Address(expect(pointer, Pointer, "pointer").offset, pointer.base)))
+        return Scalar(b.let("peeked", cast(word[as_expr(0)], t.int32)))
 
     def allow_next_kernel(self) -> None:
         """Once every block has called this or ended, the next kernel may run up to its `wait_for_previous_kernel`."""

@@ -18,8 +18,9 @@ from warploom.gemm.loops.base import Plan
 from warploom.gemm.plans import plans, rounded
 from warploom.gemm.routing import ListTiles, SortSlots, Table, WeightedSum
 from warploom.ops import checks
+from warploom.ops.checks import Footprint
 from warploom.ops.fused import EPILOGUES, PARTS, Composite, Pieces, Projection, Setting, padded, weight_schema
-from warploom.pipeline.groups import ENTRY, Routing
+from warploom.pipeline.groups import ENTRY, LINE, Routing
 from warploom.runtime.program import Step, Temporary, View
 from warploom.targets import Target
 
@@ -41,6 +42,16 @@ def _by_rows(x: View) -> tuple[list[Step], View]:
         return [], x
     copy = padded(x.dtype, *x.shape)
     return [Step(_arrange, x, None, copy)], copy
+
+
+def _as_lines(weights: View) -> View | None:
+    """As `Routing.lines`, if each expert's bytes lie together."""
+    size = math.prod(weights.shape[1:])
+    span = Footprint(weights.shape[1:], weights.strides[1:], 1).span
+    lines, rest = divmod(size * weights.dtype.itemsize, 4 * LINE)
+    if not size == span == weights.strides[0] or rest or weights.remainder:
+        return None
+    return View(weights.source, torch.uint32, (weights.shape[0], lines, LINE), (lines * LINE, LINE, 1))
 
 
 class GroupedLinear(Composite):
@@ -129,7 +140,7 @@ class Moe(Composite):
             wanted = (_table(table, plan.tiling.m) for table, plan in zip(tables, chosen, strict=True))
             return [*copying, Step(_sort(k, experts), ids, sources, places, *wanted)]
 
-        unsorted = products(_routing(ids=ids), _routing(ids=ids), None)
+        unsorted = products(_routing(ids=ids), _routing(ids=ids, lines=_as_lines(down.parts[0])), None)
         in_order = products(_routing(tables[0], sources), _routing(tables[1]), places)
         ways = [way(unsorted, lambda *_: copying, 1 + 2 * MOST_REPEATS * experts / k), way(in_order, sort)]
         if quantizing := _quantizing_early(*in_order, setting[1]):

@@ -5,13 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from warploom.dtypes import uint32
 from warploom.lang.context import builder
 from warploom.lang.values import Bool, Int, cdiv
 from warploom.lang.views import GlobalTensor
+from warploom.layout import row_major
 from warploom.pipeline.schedule import Group, Job, Tiles, banded_tile
 
 BAND = 16
 ENTRY = 4  # numbers in a row of `Routing.tiles`
+LINE, LINES = 256, 4  # words in a row of `Routing.lines`, and the rows that are prefetched at a time
+PREFETCH_BYTES = 4 << 20  # about what memory can deliver between two products
 
 
 class Routing(NamedTuple):
@@ -21,12 +25,14 @@ class Routing(NamedTuple):
     first row and end. Row `r` of the output is made from row `sources[r]` of the first operand, or else from row `r`.
 
     `ids` is [tokens, k], with a group for each row of the output. The first operand has a row for each id, or one for
-    each token. An id that names no group has no job.
+    each token. An id that names no group has no job. If the ids are older than the previous kernel, `lines` may be the
+    second operand again, as 32-bit words [groups, any, LINE]. Then some of it comes to L2 while that kernel ends.
     """
 
     tiles: GlobalTensor | None = None
     sources: GlobalTensor | None = None
     ids: GlobalTensor | None = None
+    lines: GlobalTensor | None = None
 
 
 class Groups(Tiles):
@@ -45,7 +51,7 @@ class Groups(Tiles):
         return self.most_tiles * self.columns * self.splits
 
     def start(self) -> Bool:
-        self.wait_for_previous_kernel()
+        self._wait()
         number = self.blockIdx.x // self.splits
         self.only = self.job(number)
         return (number < self.jobs()) & self.exists(self.only)
@@ -66,8 +72,28 @@ class Groups(Tiles):
         wanted = self.routing.ids[divmod(row, self.routing.ids.shape[1])].item()
         return int(wanted if wanted >= 0 and wanted < self.groups else -1)
 
+    def _wait(self) -> None:
+        _, _, ids, lines = self.routing
+        if ids is not None and lines is not None and self.target.has("tma"):
+            self._prefetch(ids, lines)
+        self.wait_for_previous_kernel()
+
+    def _prefetch(self, ids: GlobalTensor, lines: GlobalTensor) -> None:
+        """The first wave of blocks shares out the first bytes of its groups' weights."""
+        box = self.shared_tensor(dtype=uint32, shape=[LINES, LINE], layout=row_major(uint32, [LINES, LINE]))
+        blocks = min(self.gridDim.x, self.target.sms)
+        rows = self.before_launch(max(1, min(self.m, blocks, cdiv(self.target.sms, max(1, self.columns)))))
+        boxes, sharers = min(PREFETCH_BYTES // box.nbytes // rows, lines.shape[1] // LINES), blocks // rows
+        first, row = divmod(self.blockIdx.x, rows)
+        if first < sharers:
+            with self.single_warp():
+                group = self.peek(ids[divmod(row, ids.shape[1])].item_ptr())
+                for place in range(first, boxes, sharers):
+                    self.tma.prefetch(src=lines, like=box, offsets=[group, place * LINES, 0])
+        self.free_shared(box)
+
     def job(self, number: Int) -> Job:
-        (tiles, sources, ids), (height, width) = self.routing, self.tile
+        (tiles, sources, ids, _), (height, width) = self.routing, self.tile
         if ids is not None:
             row, across = divmod(number, self.columns)
             group = Group(self._chosen(row), row, row + 1)
@@ -88,7 +114,7 @@ class PersistentGroups(Groups):
         return min(Groups.grid(self), self.target.sms * max(1, builder().kernel.min_blocks_per_sm))
 
     def start(self) -> Bool:
-        self.wait_for_previous_kernel()
+        self._wait()
         self.count = self.jobs()
         return True
 
