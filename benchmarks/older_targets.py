@@ -57,6 +57,7 @@ def microseconds(suite: str, name: str, shapes: list[Shape], gpu: AbstractContex
                 call = partial(triton_mma.linear, problem.x, problem.w, problem.output())
             else:
                 call = SUITES[suite].contenders(peers=False)[OURS if name in OLDER else name](problem)
+            torch.cuda.synchronize()
             torch.cuda.empty_cache()  # making a large weight takes gigabytes, which the others need
         if name in OLDER:
             with precompile():
