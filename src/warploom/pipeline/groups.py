@@ -81,7 +81,7 @@ class Groups(Tiles):
     def _prefetch(self, ids: GlobalTensor, lines: GlobalTensor) -> None:
         """The first wave of blocks shares out the first bytes of its groups' weights."""
         box = self.shared_tensor(dtype=uint32, shape=[LINES, LINE], layout=row_major(uint32, [LINES, LINE]))
-        blocks = min(self.gridDim.x, self.target.sms)
+        blocks: Any = min(self.gridDim.x, self.target.sms)
         rows = self.before_launch(max(1, min(self.m, blocks, cdiv(self.target.sms, max(1, self.columns)))))
         boxes, sharers = min(PREFETCH_BYTES // box.nbytes // rows, lines.shape[1] // LINES), blocks // rows
         first, row = divmod(self.blockIdx.x, rows)
