@@ -53,7 +53,7 @@ class Decoding(MainLoop):
     def other_warps(self) -> int:
         t = self.tiling
         registers = t.n // t.warpgroups // SLAB * (t.m // 2 + 36)
-        return self.producer_warps(registers > {1: math.inf, 2: 140, 3: 104}[t.warpgroups])
+        return self.producer_warps(registers > {1: math.inf, 2: 140, 3: 96}[t.warpgroups])
 
     def run(self) -> None:
         t, format = self.tiling, self.format
