@@ -161,9 +161,9 @@ class Model:
         crowded = ~alone & (blocks > 0.85 * sms)
         streaming *= 1 + r.crowding * crowded
         fixed = r.launch + r.alone * alone + r.cluster * (cluster > 1) + r.last_store * area + finish
+        fixed = fixed + r.relaunch * (w.splits > 1) * (w.fits == 1) * (waves - 1)
         if spread is None:  # a group's weights are not known until the kernel before has ended
-            fixed = fixed + r.relaunch * (w.splits > 1) * (w.fits == 1) * (waves - 1)
-        fixed = fixed - r.head_start * (2 * blocks <= room * cluster * w.fits)
+            fixed = fixed - r.head_start * (2 * blocks <= room * cluster * w.fits)
         if w.quantizes.any():
             within = np.where(m > w.m, np.inf, w.searches * (r.search + r.search_area * m * k / 1024))
             fixed = fixed + np.where(w.quantizes, within, r.quantizer)
