@@ -133,7 +133,7 @@ class Window(Composite):
     def contains(self, position: Sequence[Expr | int]) -> Expr:
         if isinstance(self.memory, SharedMemory) or not self.masked:
             return self.where
-        tests = []
+        tests: list[Expr] = []
         for at, size in zip(self.locate(position), self.memory.shape, strict=True):
             dtype = int64 if int64 in (at.dtype, size.dtype) else int32
             tests[:0] = [at >= 0, cast(at, dtype) < cast(size, dtype)]  # so that rows share the test of a column

@@ -68,8 +68,8 @@ class Staggered(Multistage):
                 room = (target.shared_bytes + 1024) // blocks - RESERVED_BYTES
                 nbytes //= 1 if LEAST_STAGES * nbytes * (rows + columns) <= room else 2
                 stages = min(6 if rows <= 32 else 4, room // (nbytes * (rows + columns)))
-                store = "staged" if rows * columns * problem.out.dtype.itemsize <= room else "direct"
-                yield Tiling(rows, columns, nbytes // format.size, warps, stages, blocks_per_sm=blocks, store=store)
+                t = Tiling(rows, columns, nbytes // format.size, warps, stages, blocks_per_sm=blocks)
+                yield t._replace(store="staged") if rows * columns * problem.out.dtype.itemsize <= room else t
 
     @staticmethod
     def schedules(t: Tiling) -> list[type[Tiles]]:
