@@ -114,11 +114,12 @@ class Unpacking(MainLoop):
         for job in self.schedule:
             for _ in self.sum_ring.fill_by_products(sums):
                 for step in self.range(job.first, job.end, unroll=1):
-                    stage = ring.take(stages)
+                    stage = stages.stage  # those who unpack it have seen it full
                     self.mbarrier.wait(self.unpacked[slots.stage], slots.phase)
                     self.start(self.feed.stages, stage, slots.stage, step > job.first)
                     self.tcgen05.commit(self.used[slots.stage])
                     ring.release_after_products(stage)
+                    stages.advance()
                     slots.advance()
 
     def start(self, stages: Stages, stage: Int, slot: Int, adding: Bool) -> None:
