@@ -13,12 +13,15 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from workloads import EXAMPLES
+from workloads import EXAMPLES, plain, run_plan
 
 import warploom as wl
 from warploom import float16, float32
+from warploom.gemm.loops.base import Plan
+from warploom.gemm.loops.sliced import Sliced
+from warploom.gemm.problem import Tiling
 from warploom.lang.control import Attributes
-from warploom.pipeline import Load, Outbox, Ring, Tiles, pipelined
+from warploom.pipeline import Load, Outbox, Persistent, Ring, Tiles, pipelined
 
 SIDE, STEPS = 64, 5
 
@@ -28,7 +31,7 @@ class Witness(NamedTuple):
     whose lines, from the innermost out, start with `lines`."""
 
     need: str
-    kernel: Callable[[], wl.Script]
+    kernel: Callable[[], Callable[..., object]]
     lines: tuple[str, ...] = ()
     added: str = ""
     target: str = "sm_90a"
@@ -135,9 +138,10 @@ class LoopAmongOthers(Built):
         return total.read()
 
     def scribble(self) -> None:
-        tile = self.shared_tensor(dtype=float32, shape=[SIDE, SIDE])
-        self.store_shared(tile, self.zeros())
-        self.free_shared(tile)
+        tiles = self.shared_tensor(dtype=float32, shape=[2, SIDE, SIDE])
+        for at in self.static_range(2):
+            self.store_shared(tiles[at], self.zeros())
+        self.free_shared(tiles)
 
 
 class TensorMemoryReused(Built):
@@ -181,6 +185,21 @@ class WritesThenReads(Built):
         return self.zeros()
 
 
+class OneWarpEndsJob(Sliced):
+    """In the library's tilings each thread happens to read, as a job ends, just the bytes that it copies to next."""
+
+    def joined(self, sums: wl.RegisterTensor) -> wl.RegisterTensor:
+        total, tile = Sliced.joined(self, sums), self.shared_tensor(dtype=float32, shape=[16, SIDE])
+        with self.single_warp():
+            self.store_shared(tile, self.register_tensor(dtype=float32, shape=tile.shape, init=0))
+        return total
+
+
+def _sliced_jobs(*_: torch.Tensor) -> None:
+    plan = Plan(OneWarpEndsJob, Tiling(16, SIDE, 256, warps=4, stages=3, swap=True), Persistent)
+    run_plan(plan, plain, "int4", 16, 4 * SIDE, 256)
+
+
 def _example(name: str) -> dict[str, Any]:
     return runpy.run_path(str(EXAMPLES / name))
 
@@ -211,6 +230,7 @@ WITNESSES = (
     Witness("other tiles hold the loop's memory", LoopAmongOthers, ("self.sync()", IN_LOOP)),
     Witness("other tiles hold the loop's memory", partial(COPYING, warps=1), ("self.sync()", IN_LOOP)),
     Witness("other tiles hold the loop's memory", LoopAmongOthers, ("self.fence.proxy_async()", IN_LOOP)),
+    Witness("other tiles hold the loop's memory", LoopAmongOthers, ("self.copy_async_wait_group(0)",), target="gfx950"),
     Witness("the loop is entered again", LoopAmongOthers, ("self.mbarrier.wait(", "for stage, barrier", "fill(step)")),
     Witness("the loop is entered again", LoopAmongOthers, ("self.mbarrier.arrive(", "ring.release(previous)")),
     *(
@@ -224,6 +244,7 @@ WITNESSES = (
             *(f"{when} tensor memory" for when in ("after reading", "after writing", "before freeing")),
         )
     ),
+    Witness("a job ends in another layout", lambda: _sliced_jobs, ("self.sync()  # the last job",), target="sm_80"),
     Witness("the order of turns matters", WritesThenReads, ("self.mbarrier.wait(", "for _ in turns.take(")),
     Witness("the block has two warpgroups", partial(_wider, "tutorial/step4_tma.py"), ("self.sync()",)),
 )

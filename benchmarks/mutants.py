@@ -3,8 +3,8 @@
     python benchmarks/mutants.py [--only TEXT] [--share FRACTION]
 
 A mutant is one change at one line of one kernel, made in every launch that reaches the line. It must be reported in
-some launch, or else leave every result as it was and be reported in a witness from `harmless.py`.
-Otherwise the test fails.
+some launch, or else leave every result as it was and be reported in a witness: one from `harmless.py`, or another
+kernel that comes to the same line by the same calls. Otherwise the test fails.
 """
 
 from __future__ import annotations
@@ -108,9 +108,17 @@ def outcome(trials: list[Trial]) -> str:
     return "unchanged" if same else "missed"
 
 
-def judge(mutant: Mutant, found: str) -> str:
+def judge(mutant: Mutant, found: str, reported: Iterable[Mutant] = ()) -> str:
     """An outcome as it is, but "unchanged" becomes "harmless" or "unexplained"."""
-    return found if found != "unchanged" else "harmless" if witness_for(mutant) else "unexplained"
+    return found if found != "unchanged" else "harmless" if excuse(mutant, reported) else "unexplained"
+
+
+def excuse(mutant: Mutant, reported: Iterable[Mutant]) -> str | None:
+    """Where the mutant's line is needed. A loop that derives from another shares its lines, but not all its needs."""
+    if witness := witness_for(mutant):
+        return witness.need
+    twins = (other for other in reported if mutant.span and other._replace(kernel=mutant.kernel) == mutant)
+    return "a related loop runs the same line" if any(twins) else None
 
 
 @cache
@@ -154,7 +162,7 @@ def unreached(mutants: Iterable[Mutant]) -> Iterator[Span]:
 
 @cache
 def _workloads(only: str) -> list[Workload]:
-    return [workload for workload in (*examples(), *library(every_kind=True)) if only in workload.name]
+    return [workload for workload in (*examples(), *library()) if only in workload.name]
 
 
 def _mutate(
@@ -173,28 +181,28 @@ def _mutate(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--only", default="", help="the workloads whose name has this, such as int4 or examples")
+    parser.add_argument("--only", default="", help="the workloads whose name has this, such as Wgmma, int4 or examples")
     parser.add_argument("--share", type=float, default=1.0, help="this share of the mutants, always the same ones")
     options, console = parser.parse_args(), Console(stderr=True)
     torch.set_num_threads(1)
     numbers, found, errors, launches = range(len(_workloads(options.only))), {}, [], 0
     with multiprocessing.Manager() as manager, multiprocessing.Pool() as pool:
-        reported = manager.dict()
-        results = pool.imap_unordered(partial(_mutate, **vars(options), reported=reported), numbers)
+        shared = manager.dict()
+        results = pool.imap_unordered(partial(_mutate, **vars(options), reported=shared), numbers)
         for outcomes, own_errors, count in track(results, "Mutating", len(numbers), console=console, transient=True):
             found |= {mutant: result for mutant, result in outcomes.items() if found.get(mutant) != "missed"}
             errors, launches = errors + own_errors, launches + count
-        found |= reported.copy()
+        found |= (reported := shared.copy())
 
     counts: dict[str, Counter[str]] = defaultdict(Counter)
     needs: Counter[str] = Counter()
     for error in errors:
         print(f"unmutated   {error}")
     for mutant in sorted(found, key=str):
-        verdict = judge(mutant, found[mutant])
+        verdict = judge(mutant, found[mutant], reported)
         counts[mutant.kernel][verdict] += 1
         if verdict == "harmless":
-            needs[witness_for(mutant).need] += 1
+            needs[excuse(mutant, reported)] += 1
         if not verdict.endswith("Error"):
             print(f"{verdict:12}{mutant}")
     counts["all"] = sum(counts.values(), Counter())

@@ -9,7 +9,7 @@ from dataclasses import replace
 from warploom.ir.core import Block, Statement
 from warploom.ir.expr import as_expr
 from warploom.ir.kernel import Kernel
-from warploom.isa import atomics, cp_async, mbarrier, sync, tcgen05, tma, wgmma
+from warploom.isa import atomics, buffer, cp_async, mbarrier, sync, tcgen05, tma, wgmma
 
 REMOVABLE = {
     sync.SyncWarp: "warp sync",
@@ -26,6 +26,7 @@ REMOVABLE = {
     mbarrier.BarrierWait: "barrier wait",
     cp_async.CopyCommit: "copy commit",
     cp_async.CopyWait: "copy wait",
+    buffer.DirectWait: "copy wait",
     cp_async.CopyArrive: "arrival after copies",
     tma.TmaCommit: "store commit",
     tma.TmaWait: "store wait",
@@ -58,6 +59,8 @@ def mutations(statement: Statement, parities: list[int]) -> Iterator[tuple[str, 
             yield "16 bytes too few", replace(statement, nbytes=statement.nbytes - 16)
         case atomics.Atomic() if statement.order != "relaxed":
             yield "atomic relaxed", replace(statement, order="relaxed")
+            for half in ("acquire", "release") if statement.order == "acq_rel" else ():
+                yield f"atomic only {half}s", replace(statement, order=half)
         case sync.ClusterArrive(release=True):
             yield "cluster barrier relaxed", replace(statement, release=False)
 
