@@ -15,6 +15,11 @@ def loop_of(workload):
     return workload.name.split(",")[0]
 
 
+def own_kernels():
+    """That example runs the library's kernels, whose mutants may need the library's workloads as witnesses."""
+    return [each for each in examples() if not each.name.endswith("own_epilogue.py")]
+
+
 def some_loops():
     """All the workloads of each, since a mutant may be reported in only one."""
     return [each for each in library() if loop_of(each) in ("Quantizing", "Staggered", "Rescaling", "Direct")]
@@ -24,7 +29,7 @@ def test_every_main_loop_has_a_workload():
     assert {loop.__name__ for loop in LOOPS} <= set(map(loop_of, library()))
 
 
-@pytest.mark.parametrize("workloads", [examples, some_loops])
+@pytest.mark.parametrize("workloads", [own_kernels, some_loops])
 def test_mutants_are_reported_or_harmless(workloads):
     trials, errors = collect(workloads())
     assert not errors, errors[0]
