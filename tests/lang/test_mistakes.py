@@ -2,7 +2,9 @@
 
 import linecache
 import math
+import re
 import textwrap
+import warnings
 
 import pytest
 import torch
@@ -149,14 +151,22 @@ BEYOND_ANY_GPU = {
 MISTAKES = PYTHON | VARIABLES | TILES | MEMORY | LAUNCH_AND_BARRIERS | BEYOND_ANY_GPU
 
 
-def refusal(statements, target="sm_90a"):
+def compile_statements(statements, target="sm_90a"):
     source, names = KERNEL.format(textwrap.indent(statements, "    ")), {"wl": wl, "math": math, "torch": torch}
     linecache.cache["<mistake>"] = (len(source), None, source.splitlines(keepends=True), "<mistake>")
     exec(compile(source, "<mistake>", "exec"), names)
-    with pytest.raises(wl.CompileError) as caught:
-        script(names["kernel"]).compile(3, torch.zeros(64, 64).half(), torch.zeros(8), target=target)
+    script(names["kernel"]).compile(3, torch.zeros(64, 64).half(), torch.zeros(8), target=target)
+
+
+def last_line(statements):
     lines = statements.splitlines()
-    assert f"<mistake>:{4 + len(lines)}\n    {lines[-1].strip()}" in str(caught.value)
+    return f"<mistake>:{4 + len(lines)}\n    {lines[-1].strip()}"
+
+
+def refusal(statements, target="sm_90a"):
+    with pytest.raises(wl.CompileError) as caught:
+        compile_statements(statements, target)
+    assert last_line(statements) in str(caught.value)
     return caught.value.message
 
 
@@ -179,6 +189,37 @@ def test_a_mistake_shows_its_line_and_a_remedy(statements):
 def test_an_instruction_that_the_target_lacks(target, statements, feature):
     message = refusal(statements, target)
     assert message.startswith(f"{target} has no") and f"`self.target.has('{feature}')`" in message
+
+
+@pytest.mark.parametrize(
+    "statements",
+    [
+        "y = x.to(wl.float32)\nself.gemm(s, s[:, :32], y[:, :32])",
+        "y = x.to(wl.float32)\nself.gemm(s, s, y[:, :64])",
+        "y = x.to(wl.float32).transpose()\nfor i in range(n): self.gemm(s, s, y)",
+        "self.exp(x[1], out=x[0])",
+        "self.assign(x.reshape(32, 128), 0)",
+        "x[0][1] = 2",
+        "x[n % 2][1] += 2",
+        "self.view(x, dtype=wl.uint32)[0] = 0",
+    ],
+)
+def test_a_write_to_a_copy_that_nothing_reads_warns(statements):
+    with pytest.warns(UserWarning, match="(?s)this write is lost.*" + re.escape(last_line(statements))):
+        compile_statements(statements)
+
+
+@pytest.mark.parametrize(
+    "statements",
+    [
+        "row = x[n % 2]\nrow[1] = 2\nx[0] = row",
+        "row = x[0]\nfor i in range(n):\n    x[1] += row\n    row[1] = 2",
+        "x[0] += 1\nunused = x[n % 2]",
+    ],
+)
+def test_a_write_that_is_read_does_not(statements):
+    with warnings.catch_warnings(action="error"):
+        compile_statements(statements)
 
 
 def test_amd_has_no_library_of_float64_functions():

@@ -14,11 +14,12 @@ from warploom.compiler.prologue import add_prologue
 from warploom.compiler.proxies import add_proxy_fences
 from warploom.compiler.swizzles import fit_swizzles
 from warploom.compiler.tidy import forward_copies, fuse_elementwise, remove_dead_tiles, remove_dead_variables
-from warploom.compiler.verify import verify_scopes
+from warploom.compiler.verify import verify_scopes, warn_of_lost_writes
 from warploom.ir.kernel import Kernel
 
 PASSES = (
     verify_scopes,
+    warn_of_lost_writes,  # before they are removed as dead
     settle_register_budgets,
     drop_unread_results,
     remove_dead_tiles,
