@@ -66,8 +66,9 @@ class Flatmm(Script):
         for block, (x_tile,) in enumerate(pipelined(job.end, rows)):
             if amd:  # its loads return in order, so the scales come a step early too
                 current, factors = upcoming, of_x * of_w
-                if block + 1 < job.end:  # the branch also stops clang from delaying the loads
-                    upcoming, (of_x, of_w) = weights(block + 1), scales(block + 1)
+                upcoming, (of_x, of_w) = weights(block + 1), scales(block + 1)
+                with self.split_warps(1):
+                    self.sync()  # costs no instruction, and stops clang from delaying the loads
             else:
                 factors = scales(block)[0] * w_scales[block, job.column // BLOCK].item()
                 current, upcoming = upcoming, weights(block + 1)
