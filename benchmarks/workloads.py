@@ -153,7 +153,7 @@ BASIC = (
     (plain, "fp8", "sm_100a", "Rescaling"),
     (plain, "fp4", "sm_100a", "BlockScaled"),
     (plain, "int4", "gfx942", "Relayed"),
-    (plain, "int4", "gfx950", "Direct"),
+    (plain, "int4", "gfx950", "Direct Stripwise"),
 )
 # These vary those loops, and run in one plan for each way out.
 VARIED = (
@@ -213,7 +213,7 @@ def library() -> Iterator[Workload]:
     for table, key, smallest in (BASIC, _kind, True), (VARIED, _way_out, True), (LARGEST, _divides, False):
         for product, kind, target, loops in table:
             with wl.simulate(target):
-                offered = sorted(_layer(product(kind, 120, 136, 512).layer).plans, key=_size, reverse=smallest)
+                offered = sorted(first_layer(product(kind, 120, 136, 512).layer).plans, key=_size, reverse=smallest)
             for loop in loops.split():
                 chosen = {key(plan): plan for plan in offered if plan.loop.__name__ == loop}
                 assert chosen, f"{loop} has no plan for {product.__name__} {kind} on {target}"
@@ -228,12 +228,13 @@ def library() -> Iterator[Workload]:
         yield Workload("flatmm 24x128x1024", target, 2, partial(flatmm, 24, 128, 1024))
 
 
-def _layer(layers: Layer | Chain) -> Layer:
+def first_layer(layers: Layer | Chain) -> Layer:
     return layers.ways[0].layers[0] if isinstance(layers, Chain) else layers
 
 
-def run_plan(plan: Plan, product: Product, kind: str, m: int, n: int, k: int) -> None:
+def run_plan(plan: Plan, product: Product, kind: str, m: int, n: int, k: int) -> torch.Tensor:
     """Of a chain, only as far as its first product."""
     layers, rows, tensors = product(kind, m, n, k)
     first = layers.ways[0].first(*[plan] * len(layers.ways[0].layers)) if isinstance(layers, Chain) else []
-    Program([*first, *_layer(layers).steps(plan)], len(tensors)).run(rows, tensors)
+    Program([*first, *first_layer(layers).steps(plan)], len(tensors)).run(rows, tensors)
+    return tensors[-1]

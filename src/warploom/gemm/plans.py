@@ -15,7 +15,7 @@ from warploom.gemm.inlet import fetching
 from warploom.gemm.loops.base import MainLoop, Plan
 from warploom.gemm.loops.block_scaled import BlockScaled
 from warploom.gemm.loops.decoding import Decoding
-from warploom.gemm.loops.direct import Direct
+from warploom.gemm.loops.direct import Direct, Stripwise
 from warploom.gemm.loops.multistage import Multistage
 from warploom.gemm.loops.promoted import Promoted
 from warploom.gemm.loops.quantizing import Quantizing
@@ -44,6 +44,7 @@ LOOPS: list[type[MainLoop]] = [
     Staggered,
     Relayed,
     Direct,
+    Stripwise,
     Streaming,
     GroupStreaming,
     Sliced,  # a layer takes the rates of its first loop, and `Streaming` has the more plans to tell apart

@@ -33,6 +33,7 @@ SHAPES = (
 )
 STREAMED = (16, 64), (32, 64), (64, 128)
 LEAST_STAGES, MOST_STAGES = 3, 4
+STORED_AT_ONCE = 64  # tokens: a taller tile has no registers for its whole residual
 
 
 class Sliced(MainLoop):
@@ -43,7 +44,7 @@ class Sliced(MainLoop):
         self.wait_for_previous_kernel()
         for job in self.schedule:
             for sums, y in self.schedule.summed(self.joined(self.multiply(job))):
-                self.put(Outlet(t, self.out, self.epilogue, (t.m, t.n)), sums, job, 0, y)
+                self.put(Outlet(t, self.out, self.epilogue, (min(t.m, STORED_AT_ONCE), t.n)), sums, job, 0, y)
 
     def multiply(self, job: Job) -> RegisterTensor:
         """The sums of each slice."""
