@@ -14,6 +14,7 @@ extern "C" { alignas(1024) char memory[64 << 10]; }
 #define __builtin_amdgcn_workgroup_id_z() host_block[2]
 #define __builtin_amdgcn_readfirstlane(value) (value)
 #define __builtin_amdgcn_fence(...)
+#define __builtin_amdgcn_sched_barrier(mask)
 #define __builtin_amdgcn_exp2f __builtin_exp2f
 #define __builtin_amdgcn_logf __builtin_log2f
 #define __builtin_amdgcn_rcpf(x) (1 / (x))

@@ -67,8 +67,7 @@ class Flatmm(Script):
             if amd:  # its loads return in order, so the scales come a step early too
                 current, factors = upcoming, of_x * of_w
                 upcoming, (of_x, of_w) = weights(block + 1), scales(block + 1)
-                with self.split_warps(1):
-                    self.sync()  # costs no instruction, and stops clang from delaying the loads
+                self.fence.scheduling()  # or clang would delay those loads
             else:
                 factors = scales(block)[0] * w_scales[block, job.column // BLOCK].item()
                 current, upcoming = upcoming, weights(block + 1)

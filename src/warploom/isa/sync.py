@@ -152,6 +152,13 @@ class AllowNextKernel(Instruction):
         return c.ptx("allow_next_kernel", "griddepcontrol.launch_dependents;")
 
 
+class FenceScheduling(Instruction):
+    """Tells clang's scheduler to move only arithmetic, products included, across it. It becomes no instruction."""
+
+    def text(self, c: Writer) -> str:
+        return "__builtin_amdgcn_sched_barrier(1)"
+
+
 def registers_at_entry(kernel: Kernel) -> int:
     """What ptxas gives each thread of a kernel that moves registers. A quarter of a multiprocessor has 512 a lane."""
     warps_a_quarter = -(-kernel.warps * kernel.min_blocks_per_sm // 4)

@@ -167,6 +167,11 @@ class Fence:
         if builder().target.has("tma"):
             builder().emit(sync.FenceProxy(one_of(space, "`space`", ("shared", "global"))))
 
+    def scheduling(self) -> None:
+        """A hint, which changes no result: AMD's compiler is to move no load or store across it."""
+        if builder().target.vendor == "amd":
+            builder().emit(sync.FenceScheduling())
+
 
 class Tma:
     """The copy engine. Whatever the group's size, its first thread issues each call."""
