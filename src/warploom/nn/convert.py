@@ -20,9 +20,9 @@ from warploom.nn.mixtures import Mixture, experts_per_token, holds_experts, reco
 from warploom.nn.parallel import RowParallelLinear
 from warploom.nn.surgery import Model, is_plain_linear, is_tied, matrix_of, replace_modules, with_progress
 from warploom.quant import Weight, quantize
-from warploom.quant.config import names_module
 from warploom.quant.int4 import STEPS, WHOLE_ROW
 from warploom.quant.quantizers import GROUPED, check_recipe
+from warploom.quant.settings import names_module
 
 _HALVES = {torch.float16, torch.bfloat16}
 

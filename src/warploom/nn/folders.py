@@ -7,7 +7,8 @@ from typing import Any
 from transformers.utils import cached_file
 
 from warploom.errors import CheckpointError
-from warploom.quant.config import merged, plain_keys, quant_method
+from warploom.quant.config import merged, quant_method
+from warploom.quant.settings import plain_keys
 
 MODELOPT_SETTINGS = "hf_quant_config.json"
 _SETTINGS = ("quantize_config.json", "quant_config.json")

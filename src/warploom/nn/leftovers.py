@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from warploom.errors import CheckpointError
 from warploom.nn.stored import CALIBRATION, Stored
-from warploom.quant.config import names_module
+from warploom.quant.settings import names_module
 
 # Constants that older versions stored, heads for other tasks, and the towers that a model of text does without.
 _HARMLESS = re.compile(

@@ -27,7 +27,8 @@ from warploom.nn.mixtures import Mixture, holds_experts, recognised
 from warploom.nn.naming import EXPERT_LAYER, mark_quantized, renamer
 from warploom.nn.stored import Stored, naming, read_whole_layer, survey
 from warploom.nn.surgery import is_plain_linear, matrix_of, trim_heap, with_progress
-from warploom.quant.config import BLOCK_FP8, Config, Scheme, layer_scheme, quant_method
+from warploom.quant.config import BLOCK_FP8, Scheme, layer_scheme, quant_method
+from warploom.quant.settings import Config
 
 Device = torch.device | str
 _METHOD = "warploom"  # transformers lets nobody take over "gptq" and the like

@@ -1,15 +1,26 @@
 """What a checkpoint's `quantization_config` says about one layer, whichever tool and version spelled it."""
 
-import re
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from warploom.errors import CheckpointError
 from warploom.quant.fp8 import BLOCK
 from warploom.quant.int4 import WHOLE_ROW, is_group_size
+from warploom.quant.settings import (
+    Config,
+    find,
+    flag,
+    matches,
+    names_module,
+    patterns,
+    plain,
+    plain_keys,
+    setting,
+    table,
+    tables,
+)
 
-Config = Mapping[str, Any]
 Names = Collection[str]  # of one layer: the model and its files may name it differently
 
 # The tensors of a layer in each layout, besides its bias.
@@ -83,14 +94,9 @@ def layer_scheme(config: Config, *names: str | None) -> Scheme:
     return scheme
 
 
-def plain_keys(config: Config) -> dict[str, Any]:
-    """The same settings, under keys in lower case."""
-    return {key.strip().lower(): value for key, value in config.items()}
-
-
 def merged(config: Config, beside: Config) -> dict[str, Any]:
     """`config`, with what only the tool's own file says. Tensors do not show their format, so both must agree."""
-    formats = [_find(each, _GPTQ_FORMAT, default="")[1] for each in (config, beside)]
+    formats = [find(each, _GPTQ_FORMAT, default="")[1] for each in (config, beside)]
     if all(formats) and formats[0] != formats[1]:
         raise CheckpointError(f"it gives the format as {formats[1]!r}, but config.json as {formats[0]!r}")
     return {**beside, **{key: value for key, value in config.items() if value is not None or key not in beside}}
@@ -99,7 +105,7 @@ def merged(config: Config, beside: Config) -> dict[str, Any]:
 def quant_method(config: Config) -> str:
     """Old configs do not name their method, but their keys give it away."""
     implied = None
-    if "quant_algo" in {**config, **_table(config, "quantization")}:
+    if "quant_algo" in {**config, **table(config, "quantization")}:
         implied = "modelopt"
     elif "config_groups" in config:
         implied = "compressed-tensors"
@@ -107,105 +113,94 @@ def quant_method(config: Config) -> str:
         implied = "awq"
     elif "bits" in config:
         implied = "gptq"
-    method = _setting(config, "quant_method", "method", allowed=(*_PARSERS, *_UNDERSCORED), default=implied)
+    method = setting(config, "quant_method", "method", allowed=(*_PARSERS, *_UNDERSCORED), default=implied)
     return method.replace("_", "-")
 
 
-def names_module(patterns: Iterable[str], *names: str) -> bool:
-    """Whether a pattern is a run of the dotted parts of a name (`*` matches anything), or `re:` and a regex for it."""
-    return any(
-        _matches(pattern[3:], name)
-        if pattern.startswith("re:")
-        else re.search(r"\." + ".*".join(map(re.escape, pattern.split("*"))) + r"\.", f".{name}.")
-        for pattern in patterns
-        for name in names
-    )
-
-
 def _awq(config: Config, names: Names) -> Scheme | None:
-    if names_module(_patterns(config, "modules_to_not_convert"), *names):
+    if names_module(patterns(config, "modules_to_not_convert"), *names):
         return None
-    _setting(config, "bits", "w_bit", allowed=[4])
-    _setting(config, "version", "format", allowed=["gemm"], default="gemm")
-    _setting(config, "zero_point", allowed=[True], default=True)
-    if _plain(config.get("backend")) == "llm-awq":
+    setting(config, "bits", "w_bit", allowed=[4])
+    setting(config, "version", "format", allowed=["gemm"], default="gemm")
+    setting(config, "zero_point", allowed=[True], default=True)
+    if plain(config.get("backend")) == "llm-awq":
         raise CheckpointError("config key 'backend' is 'llm-awq', whose layout is not supported")
     return Scheme("awq", _group_size(config, "group_size", "q_group_size"))
 
 
 def _gptq(config: Config, names: Names) -> Scheme | None:
-    for pattern, overrides in _tables(config, "dynamic").items():
-        if any(_matches(pattern.removeprefix("-:").removeprefix("+:"), name) for name in names):
+    for pattern, overrides in tables(config, "dynamic").items():
+        if any(matches(pattern.removeprefix("-:").removeprefix("+:"), name) for name in names):
             if pattern.startswith("-:"):
                 return None
             config = {**config, **plain_keys(overrides)}
             break
-    bits = _setting(config, "bits", allowed=[4, 8])
-    _setting(config, "is_marlin_format", allowed=[False], default=False)
-    _setting(config, "pack_dtype", allowed=["int32", "torch.int32"], default="int32")
-    layout = _setting(config, *_GPTQ_FORMAT, allowed=["gptq", "gptq_v2"], default="gptq")
+    bits = setting(config, "bits", allowed=[4, 8])
+    setting(config, "is_marlin_format", allowed=[False], default=False)
+    setting(config, "pack_dtype", allowed=["int32", "torch.int32"], default="int32")
+    layout = setting(config, *_GPTQ_FORMAT, allowed=["gptq", "gptq_v2"], default="gptq")
     group_size = _group_size(config, "group_size")
-    reordered = _flag(config, "desc_act") and not _flag(config, "static_groups") and group_size != WHOLE_ROW
-    return Scheme(layout, group_size, _flag(config, "sym"), reordered, bits)
+    reordered = flag(config, "desc_act") and not flag(config, "static_groups") and group_size != WHOLE_ROW
+    return Scheme(layout, group_size, flag(config, "sym"), reordered, bits)
 
 
 def _auto_round(config: Config, names: Names) -> Scheme | None:
     """AutoRound writes the tensors of GPTQ v1 or of AWQ."""
-    for pattern, overrides in _tables(config, "extra_config").items():
-        if any(name == pattern or _matches(f"(?:{pattern})$", name) for name in names):
+    for pattern, overrides in tables(config, "extra_config").items():
+        if any(name == pattern or matches(f"(?:{pattern})$", name) for name in names):
             config = {**config, **overrides}
             break
-    _setting(config, "act_bits", allowed=[16, 32], default=16)
-    _setting(config, "data_type", allowed=["int"], default="int")
+    setting(config, "act_bits", allowed=[16, 32], default=16)
+    setting(config, "data_type", allowed=["int"], default="int")
     layouts = {"auto_round:auto_gptq": "gptq", "auto_round:auto_awq": "awq"}
-    layout = layouts[_setting(config, "packing_format", allowed=layouts)]
-    bits = _setting(config, "bits", allowed=[4, 8] if layout == "gptq" else [4])
-    return Scheme(layout, _group_size(config, "group_size"), _flag(config, "sym"), bits=bits, lists_groups=False)
+    layout = layouts[setting(config, "packing_format", allowed=layouts)]
+    bits = setting(config, "bits", allowed=[4, 8] if layout == "gptq" else [4])
+    return Scheme(layout, _group_size(config, "group_size"), flag(config, "sym"), bits=bits, lists_groups=False)
 
 
 def _fp8(config: Config, names: Names) -> Scheme | None:
-    if names_module(_patterns(config, "modules_to_not_convert") or _patterns(config, "ignored_layers"), *names):
+    if names_module(patterns(config, "modules_to_not_convert") or patterns(config, "ignored_layers"), *names):
         return None
-    _setting(config, "fmt", allowed=["e4m3"], default="e4m3")
+    setting(config, "fmt", allowed=["e4m3"], default="e4m3")
     if config.get("weight_block_size") is None:
-        static = _setting(config, "activation_scheme", allowed=["dynamic", "static"], default="dynamic") == "static"
+        static = setting(config, "activation_scheme", allowed=["dynamic", "static"], default="dynamic") == "static"
         return Scheme(
             "scalar-fp8", WHOLE_ROW, True, bits=8, activations="static" if static else "token", per_tensor=True
         )
-    _setting(config, "weight_block_size", allowed=[[BLOCK, BLOCK]])
-    _setting(config, "activation_scheme", allowed=["dynamic"], default="dynamic")
-    _setting(config, "scale_fmt", allowed=["float", "ue8m0"], default="float")
+    setting(config, "weight_block_size", allowed=[[BLOCK, BLOCK]])
+    setting(config, "activation_scheme", allowed=["dynamic"], default="dynamic")
+    setting(config, "scale_fmt", allowed=["float", "ue8m0"], default="float")
     return BLOCK_FP8
 
 
 def _mxfp4(config: Config, names: Names) -> Scheme | None:
-    return None if names_module(_patterns(config, "modules_to_not_convert"), *names) else GPT_OSS
+    return None if names_module(patterns(config, "modules_to_not_convert"), *names) else GPT_OSS
 
 
 def _modelopt(config: Config, names: Names) -> Scheme | None:
-    config = {**config, **_table(config, "quantization")}  # as in hf_quant_config.json
-    if names_module(_patterns(config, "ignore") or _patterns(config, "exclude_modules"), *names):
+    config = {**config, **table(config, "quantization")}  # as in hf_quant_config.json
+    if names_module(patterns(config, "ignore") or patterns(config, "exclude_modules"), *names):
         return None
-    algorithm = _setting(config, "quant_algo", allowed=["fp8", "nvfp4"])
+    algorithm = setting(config, "quant_algo", allowed=["fp8", "nvfp4"])
     if algorithm == "fp8":
         return Scheme("scalar-fp8", WHOLE_ROW, True, bits=8, activations="static", per_tensor=True)
-    block = _setting(config, "group_size", allowed=[16], default=16)
+    block = setting(config, "group_size", allowed=[16], default=16)
     return Scheme("modelopt-nvfp4", block, symmetric=True, activations="static")
 
 
 def _compressed_tensors(config: Config, names: Names) -> Scheme | None:
-    if names and _closeness(_patterns(config, "ignore"), names):
+    if names and _closeness(patterns(config, "ignore"), names):
         return None
     if config.get("transform_config"):
         raise CheckpointError("config key 'transform_config' is set, but rotated weights are not supported")
-    if (sparsity := _table(config, "sparsity_config").get("format", "dense")) != "dense":
+    if (sparsity := table(config, "sparsity_config").get("format", "dense")) != "dense":
         raise CheckpointError(f"config key 'sparsity_config' has format {sparsity!r}, but only 'dense' is supported")
-    groups = list(_tables(config, "config_groups").values())
+    groups = list(tables(config, "config_groups").values())
     if not groups or not all(group.get("weights") for group in groups):
         raise CheckpointError(f"config key 'config_groups' must describe 'weights', but it holds {groups}")
     if names:
-        groups = [max(groups, key=lambda group: _closeness(_patterns(group, "targets"), names))]
-        if not _closeness(_patterns(groups[0], "targets"), names):
+        groups = [max(groups, key=lambda group: _closeness(patterns(group, "targets"), names))]
+        if not _closeness(patterns(groups[0], "targets"), names):
             return None
     schemes = {_config_group({**group, "format": group.get("format") or config.get("format")}) for group in groups}
     if len(schemes) > 1:
@@ -215,61 +210,61 @@ def _compressed_tensors(config: Config, names: Names) -> Scheme | None:
 
 def _config_group(group: Config) -> Scheme:
     formats = ["pack-quantized", "float-quantized", "int-quantized", "naive-quantized", *list(_FP4_KINDS)[:2]]
-    layout = _setting(group, "format", allowed=formats)
+    layout = setting(group, "format", allowed=formats)
     parse = _integer_group if layout == "pack-quantized" else _fp4_group if layout in _FP4_KINDS else _byte_group
-    return parse(layout, _table(group, "weights"), _table(group, "input_activations"))
+    return parse(layout, table(group, "weights"), table(group, "input_activations"))
 
 
 def _fp4_group(layout: str, weights: Config, activations: Config | None) -> Scheme:
     """Activations keep their 16 bits, unless they are asked to be like the weights."""
-    _setting(weights, "num_bits", allowed=[4])
-    _setting(weights, "type", allowed=["float"])
-    _setting(weights, "actorder", allowed=[False, "weight", "static"], default=False)
-    block = _setting(weights, "group_size", allowed=[32 if layout.startswith("mx") else 16])
-    symmetric = _setting(weights, "symmetric", allowed=[True], default=True)
-    alike = [_plain((activations or {}).get(key)) for key in ("num_bits", "type", "group_size")] == [4, "float", block]
+    setting(weights, "num_bits", allowed=[4])
+    setting(weights, "type", allowed=["float"])
+    setting(weights, "actorder", allowed=[False, "weight", "static"], default=False)
+    block = setting(weights, "group_size", allowed=[32 if layout.startswith("mx") else 16])
+    symmetric = setting(weights, "symmetric", allowed=[True], default=True)
+    alike = [plain((activations or {}).get(key)) for key in ("num_bits", "type", "group_size")] == [4, "float", block]
     return Scheme(layout, block, symmetric, activations=("block" if block == 32 else "static") * alike)
 
 
 def _byte_group(layout: str, weights: Config, activations: Config | None) -> Scheme:
-    _setting(weights, "num_bits", allowed=[8])
-    _setting(weights, "symmetric", allowed=[True], default=True)
-    element = _setting(
+    setting(weights, "num_bits", allowed=[8])
+    setting(weights, "symmetric", allowed=[True], default=True)
+    element = setting(
         weights, "type", allowed=["int", "float"] if layout == "naive-quantized" else layout.split("-")[:1]
     )
-    strategy = _setting(weights, "strategy", allowed=["tensor", "channel", *["block"] * (element == "float")])
+    strategy = setting(weights, "strategy", allowed=["tensor", "channel", *["block"] * (element == "float")])
     if strategy == "block":
-        _setting(weights, "block_structure", allowed=[[BLOCK, BLOCK], f"{BLOCK}x{BLOCK}"])
+        setting(weights, "block_structure", allowed=[[BLOCK, BLOCK], f"{BLOCK}x{BLOCK}"])
         if activations and not activations.get("dynamic"):
             raise CheckpointError("config key 'input_activations' has static scales, but only dynamic are supported")
         return Scheme("float-quantized")
     scale = ""
     if activations:
         try:
-            _setting(activations, "num_bits", allowed=[8])
-            _setting(activations, "type", allowed=[element])
-            _setting(activations, "symmetric", allowed=[True], default=True)
-            scale = "token" if _flag(activations, "dynamic") else "static"
-            _setting(activations, "strategy", allowed=["tensor", *["token"] * (scale == "token")], default="tensor")
+            setting(activations, "num_bits", allowed=[8])
+            setting(activations, "type", allowed=[element])
+            setting(activations, "symmetric", allowed=[True], default=True)
+            scale = "token" if flag(activations, "dynamic") else "static"
+            setting(activations, "strategy", allowed=["tensor", *["token"] * (scale == "token")], default="tensor")
         except CheckpointError as error:
             raise CheckpointError(f"in 'input_activations', {error}") from None
     return Scheme(f"{element}-quantized", WHOLE_ROW, True, bits=8, activations=scale, per_tensor=strategy == "tensor")
 
 
 def _integer_group(layout: str, weights: Config, activations: Config | None) -> Scheme:
-    bits = _setting(weights, "num_bits", allowed=[4, 8])
-    _setting(weights, "type", allowed=["int"], default="int")
+    bits = setting(weights, "num_bits", allowed=[4, 8])
+    setting(weights, "type", allowed=["int"], default="int")
     if activations:
         raise CheckpointError(
             f"config key 'input_activations' is {activations}, but {layout!r} takes 16-bit activations"
         )
     implied = "channel" if weights.get("group_size") == WHOLE_ROW else "group"
-    by_channel = _setting(weights, "strategy", allowed=["group", "channel"], default=implied) == "channel"
-    order = _setting(weights, "actorder", allowed=[False, "weight", "static", True, "group", "dynamic"], default=False)
+    by_channel = setting(weights, "strategy", allowed=["group", "channel"], default=implied) == "channel"
+    order = setting(weights, "actorder", allowed=[False, "weight", "static", True, "group", "dynamic"], default=False)
     return Scheme(
         layout,
         WHOLE_ROW if by_channel else _group_size(weights, "group_size"),
-        symmetric=_setting(weights, "symmetric", allowed=[True, False], default=True),
+        symmetric=setting(weights, "symmetric", allowed=[True, False], default=True),
         reordered=order in (True, "group", "dynamic"),
         bits=bits,
     )
@@ -294,61 +289,8 @@ def _closeness(targets: Collection[str], names: Names) -> int:
     return 3 if any(name in targets for name in names) else 2 if by_regex else 1 if "Linear" in targets else 0
 
 
-def _matches(pattern: str, name: str) -> bool:
-    try:
-        return re.match(pattern, name) is not None
-    except re.error as error:
-        raise CheckpointError(f"{pattern!r} is not a valid regular expression: {error}") from None
-
-
-def _plain(value: Any) -> Any:
-    """A value as JSON would hold it, in lower case."""
-    value = getattr(value, "value", value)
-    return value.lower() if isinstance(value, str) else list(value) if isinstance(value, tuple) else value
-
-
-def _find(config: Config, spellings: tuple[str, ...], default: Any = None) -> tuple[str, Any]:
-    """The key that is present and its value. Null counts as absent."""
-    found = [(key, _plain(config[key])) for key in spellings if config.get(key) is not None]
-    if any(value != found[0][1] for _, value in found[1:]):
-        raise CheckpointError(f"config keys contradict each other: {dict(found)}")
-    if not found and default is None:
-        raise CheckpointError(f"config key {spellings[0]!r} is missing")
-    return found[0] if found else (spellings[0], default)
-
-
-def _setting(config: Config, *spellings: str, allowed: Collection[Any], default: Any = None) -> Any:
-    key, value = _find(config, spellings, default)
-    if value not in list(allowed):
-        supported = " or ".join(map(repr, allowed))
-        raise CheckpointError(f"config key {key!r} is {config[key]!r}, but only {supported} is supported")
-    return value
-
-
-def _table(config: Config, key: str) -> Config:
-    if not isinstance(table := config.get(key) or {}, Mapping):
-        raise CheckpointError(f"config key {key!r} must hold a dict, not {table!r}")
-    return table
-
-
-def _tables(config: Config, key: str) -> dict[str, Config]:
-    return {name: _table(config[key], name) for name in _table(config, key)}
-
-
-def _patterns(config: Config, key: str) -> list[str]:
-    """A lone name counts as a list of one."""
-    found = _plain(value) if not isinstance(value := config.get(key) or [], str) else [value]
-    if not isinstance(found, list | set) or not all(isinstance(each, str) for each in found):
-        raise CheckpointError(f"config key {key!r} must hold a list of names, not {value!r}")
-    return list(found)
-
-
-def _flag(config: Config, key: str) -> bool:
-    return bool(_setting(config, key, allowed=[True, False], default=False))
-
-
 def _group_size(config: Config, *spellings: str) -> int:
-    key, value = _find(config, spellings)
+    key, value = find(config, spellings)
     if not is_group_size(value):
         raise CheckpointError(f"config key {key!r} is {value!r}, but only -1 or a multiple of 32 is supported")
     return value

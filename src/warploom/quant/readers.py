@@ -6,12 +6,13 @@ from torch import Tensor
 from warploom.errors import CheckpointError
 from warploom.lang.values import cdiv
 from warploom.quant.base import FLOATS, QuantizedWeight
-from warploom.quant.config import Config, Scheme, layer_scheme
+from warploom.quant.config import Scheme, layer_scheme
 from warploom.quant.fp8 import BLOCK, Fp8Weight
 from warploom.quant.int4 import Int4Codes, group_count, is_group_size
 from warploom.quant.kinds import KINDS
 from warploom.quant.packing import unpack_rows, unpack_rows_awq
 from warploom.quant.rows import PackedRowsWeight, RowwiseWeight
+from warploom.quant.settings import Config
 from warploom.quant.stored import Tensors, finite, take
 
 # By bits. It is subtracted from whole words, so a zero point of 0 borrows from the next.

@@ -8,12 +8,13 @@ from torch import Tensor
 
 from warploom.errors import ArgumentError
 from warploom.quant.base import QuantizedWeight
-from warploom.quant.config import Config, Scheme, layer_scheme
+from warploom.quant.config import Scheme, layer_scheme
 from warploom.quant.fp8 import BLOCK, Fp8Weight
 from warploom.quant.int4 import WHOLE_ROW, Int4Codes, IntegerWeight
 from warploom.quant.packing import pack_rows, pack_rows_awq
 from warploom.quant.readers import GPTQ_V1_OFFSET
 from warploom.quant.rows import PackedRowsWeight
+from warploom.quant.settings import Config
 
 
 def save_weight(
