@@ -200,6 +200,23 @@ def test_modelopt_s_own_settings_are_saved_again(tmp_path):
     assert (tmp_path / "hf_quant_config.json").read_bytes() == (folder / "hf_quant_config.json").read_bytes()
 
 
+def test_fp8_with_one_scale_loads_under_transformers_names_and_keeps_them(tmp_path):
+    from transformers.integrations.finegrained_fp8 import FP8Linear
+
+    layer, _, expected = read_layer("layers/modelopt_fp8")
+    model = tiny_llama(intermediate_size=expected.shape[0], hidden_size=expected.shape[1])
+    model.set_submodule(UP, theirs := FP8Linear(*expected.shape[::-1], activation_scheme="static"))
+    names = {"weight": "weight", "weight_scale_inv": "weight_scale", "activation_scale": "input_scale"}
+    theirs.load_state_dict({key: layer[name] for key, name in names.items()})
+    model.config.quantization_config = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None}
+    model.save_pretrained(tmp_path)
+    (loaded := from_pretrained(tmp_path)).save_pretrained(tmp_path / "again")
+    weight = loaded.get_submodule(UP).weight
+    assert torch.equal(weight.dequantize(torch.float32), expected) and weight.input_scale == layer["input_scale"]
+    saved = load_file(tmp_path / "again/model.safetensors")
+    assert all(torch.equal(saved[f"{UP}.{key}"].float(), layer[name].float()) for key, name in names.items())
+
+
 def test_an_old_modelopt_folder_is_never_taken_for_a_dense_one(tmp_path):
     tiny_llama().save_pretrained(tmp_path)
     weight = load_file(tmp_path / "model.safetensors")[f"{UP}.weight"].to(torch.float8_e4m3fn)

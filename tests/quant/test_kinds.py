@@ -32,7 +32,16 @@ LAYERS = {
     "ct_nvfp4": "nvfp4",
     "modelopt_fp8": "fp8_rowwise",
     "modelopt_nvfp4": "nvfp4",
+    "modelopt_fp8_rows": "fp8_rowwise",
+    "modelopt_fp8_blocks": "fp8",
+    "modelopt_w8a16": "int8_weight_only",
+    "modelopt_mxfp4": "mxfp4",
+    "modelopt_nvfp4a16": "nvfp4",
     "gptq_w8": "int8",
+    "autoround_gptqmodel": "int4",
+    "autoround_fp8": "fp8_rowwise",
+    "autoround_mxfp4": "mxfp4",
+    "autoround_nvfp4": "nvfp4",
 }
 
 
@@ -104,6 +113,24 @@ def test_a_tools_layer_has_its_values_and_is_saved_as_it_came(name):
     assert torch.equal(values(wl.load_weight(*wl.save_weight(weight))), values(weight))
 
 
+@pytest.mark.parametrize("name", [name for name, kind in LAYERS.items() if kind.endswith("fp4")])
+def test_fp4_activations_are_used_only_if_asked_for(name):
+    weight = wl.load_weight(*read_layer(f"layers/{name}")[:2])
+    for each in weight, wl.load_weight(*wl.save_weight(weight)):
+        assert (each.activation_scale is None) == name.endswith("a16")
+
+
+def test_modelopt_may_give_each_layer_or_block_of_experts_its_own_kind():
+    listed = {"attn.o": {"quant_algo": "FP8"}, "mlp.experts": {"quant_algo": "NVFP4", "group_size": 16}}
+    config = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": listed}
+    for name, kind in ("attn.o", "fp8"), ("mlp.experts.3.up_proj", "nvfp4"):
+        tensors, _, expected = read_layer(f"layers/modelopt_{kind}")
+        assert torch.equal(wl.load_weight(tensors, config, name=name).dequantize(), expected)
+    for name, message in ("attn.out", "is not quantised"), (None, "pass the layer's name"):
+        with pytest.raises(wl.CheckpointError, match=message):
+            wl.load_weight(tensors, config, name=name)
+
+
 @pytest.mark.parametrize(
     ("name", "key", "byte", "message"),
     [
@@ -125,6 +152,9 @@ def test_a_tensor_without_a_value_is_named(name, key, byte, message):
     ("name", "old", "new", "message"),
     [
         ("modelopt_fp8", '"FP8"', '"W4A8_AWQ"', "'quant_algo' is 'W4A8_AWQ'"),
+        ("modelopt_fp8_blocks", "128", "64", "'group_size' is 64"),
+        ("autoround_mxfp4", '"bits": 4', '"bits": 8', "'bits' is 8"),
+        ("autoround_mxfp4", '"mx_fp"', '"mx_int"', "'data_type' is 'mx_int'"),
         ("ct_mxfp4a16", "mxfp4-pack-", "mxfp8-", "'format' is 'mxfp8-quantized'"),
         ("ct_w8a8", '"symmetric": true', '"symmetric": false', "'symmetric' is False"),
         ("ct_nvfp4", '"group_size": 16', '"group_size": 32', "'group_size' is 32"),

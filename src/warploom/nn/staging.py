@@ -66,7 +66,7 @@ class _LayerStandIn(_StandIn):
             found = "nothing" if layer is None else f"a {type(layer).__name__}"
             why = "which are not experts that warploom knows" if "experts" in name else "not a plain linear layer"
             raise CheckpointError(f"layer {stored.name!r} is quantised, but the model has {found} there, {why}")
-        self.scheme = _scheme(config, name, stored.name)
+        self.scheme = _scheme(config, name, stored)
         # Some models initialise their children's tensors by name.
         self.weight, self.bias = matrix_of(layer).detach(), None if layer.bias is None else layer.bias.detach()
 
@@ -96,9 +96,9 @@ class _ExpertsStandIn(_StandIn):
 
     def _filing(self, name: str, own: Fused, config: Config) -> Filing:
         stored, layers = self.stored, self.stored.by_layer()
-        if quant_method(config) == "mxfp4" and _scheme(config, name, stored.name):
+        if quant_method(config) == "mxfp4" and _scheme(config, name, stored):
             return Blocks(**vars(own))
-        if "gate_up_proj_scale_inv" in stored.tensors and _scheme(config, name, stored.name) == BLOCK_FP8:
+        if "gate_up_proj_scale_inv" in stored.tensors and _scheme(config, name, stored) == BLOCK_FP8:
             # Files do not say which way round they are, but both matrices cannot be square.
             shapes = [stored.tensors[key].shape[1:] for key in PROJECTIONS if key in stored.tensors]
             _, hidden, width = own.sizes
@@ -113,7 +113,7 @@ class _ExpertsStandIn(_StandIn):
 
         def shared_scheme(*wanted: str) -> Scheme | None:
             schemes = {
-                _scheme(config, f"{name}.{layer}", each.name) if each.is_quantized else None: each.name
+                _scheme(config, f"{name}.{layer}", each) if each.is_quantized else None: each.name
                 for layer, each in layers.items()
                 if layer.partition(".")[2] in wanted
             }
@@ -174,11 +174,11 @@ def _dense_stand_in(module: Any, stored: Stored) -> _DenseExpertsStandIn | None:
     return None
 
 
-def _scheme(config: Config, name: str, stored_name: str) -> Scheme:
+def _scheme(config: Config, name: str, stored: Stored) -> Scheme:
     try:
-        return layer_scheme(config, name, stored_name)
+        return layer_scheme(config, name, stored.name).as_stored(stored.tensors)
     except CheckpointError as error:
-        raise CheckpointError(f"layer {stored_name!r}: {error}") from None
+        raise CheckpointError(f"layer {stored.name!r}: {error}") from None
 
 
 @register_quantizer(_METHOD)

@@ -24,7 +24,7 @@ _TELLTALES = {name for names in TENSOR_NAMES.values() for name in names} - {"wei
 
 # Scales with which another engine would round activations or the KV cache. We keep them, only to save them again.
 CALIBRATION = {
-    *("input_scale", "input_global_scale", "input_zero_point", "output_scale"),
+    *("input_scale", "input_global_scale", "activation_scale", "input_zero_point", "output_scale"),
     *("q_scale", "k_scale", "v_scale", "kv_scale", "prob_scale", "q_zero_point", "k_zero_point", "v_zero_point"),
 }
 

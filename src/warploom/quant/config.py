@@ -1,7 +1,9 @@
 """What a checkpoint's `quantization_config` says about one layer, whichever tool and version spelled it."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from warploom.errors import CheckpointError
@@ -31,19 +33,28 @@ TENSOR_NAMES = {
     "pack-quantized": ("weight_packed", "weight_scale", "weight_shape", "weight_zero_point", "weight_g_idx"),
     "float-quantized": ("weight", "weight_scale"),
     "fp8": ("weight", "weight_scale_inv", "scale"),
+    "modelopt-blocks": ("weight", "weight_scale"),
     "scalar-fp8": ("weight", "weight_scale"),
+    "transformers-scalar-fp8": ("weight", "weight_scale_inv"),
+    "vector-fp8": ("weight", "weight_scale"),
+    "vector-int8": ("weight", "weight_scale"),
     "int-quantized": ("weight", "weight_scale"),
     "mxfp4-pack-quantized": ("weight_packed", "weight_scale"),
     "nvfp4-pack-quantized": ("weight_packed", "weight_scale", "weight_global_scale"),
     "modelopt-nvfp4": ("weight", "weight_scale", "weight_scale_2"),
+    "modelopt-mxfp4": ("weight", "weight_scale"),
     "mxfp4-blocks": ("blocks", "scales"),
 }
 _FP4_KINDS = {
     "mxfp4-pack-quantized": "mxfp4",
     "nvfp4-pack-quantized": "nvfp4",
     "modelopt-nvfp4": "nvfp4",
+    "modelopt-mxfp4": "mxfp4",
     "mxfp4-blocks": "mxfp4",
 }
+_STATIC_SCALES = {"nvfp4-pack-quantized": "input_global_scale", "transformers-scalar-fp8": "activation_scale"}
+# Such a model must rotate its activations too, and no tensor need show that.
+_ROTATIONS = ("transform_config", "rotation", "rotation_config", "spinquant_config")
 
 
 @dataclass(frozen=True)
@@ -64,7 +75,7 @@ class Scheme:
         """That of the weight which it is read as."""
         if self.layout in _FP4_KINDS:
             return _FP4_KINDS[self.layout]
-        element = "fp8" if self.layout in ("fp8", "scalar-fp8", "float-quantized") else f"int{self.bits}"
+        element = "fp8" if self.layout.endswith(("fp8", "float-quantized", "modelopt-blocks")) else f"int{self.bits}"
         if self.group_size != WHOLE_ROW or element == "int4" or not self.symmetric:
             return element
         return f"{element}_rowwise" if self.activations else f"{element}_weight_only"
@@ -75,12 +86,36 @@ class Scheme:
 
     @property
     def tensor_names(self) -> tuple[str, ...]:
-        static = "input_global_scale" if self.layout == "nvfp4-pack-quantized" else "input_scale"
+        static = _STATIC_SCALES.get(self.layout, "input_scale")
         return TENSOR_NAMES[self.layout] + (static,) * (self.activations == "static")
+
+    def as_stored(self, names: Collection[str]) -> Scheme:
+        """Two tools give one config to FP8 with a scale for the tensor, and only their tensors' names differ."""
+        if self.layout == "scalar-fp8" and "weight_scale_inv" in names:
+            return replace(self, layout="transformers-scalar-fp8")
+        return self
 
 
 GPT_OSS = Scheme("mxfp4-blocks", 32, symmetric=True)
 BLOCK_FP8 = Scheme("fp8")
+
+
+def _by_rows(layout: str, activations: str = "") -> Scheme:
+    return Scheme(layout, WHOLE_ROW, True, bits=8, activations=activations, per_tensor=layout == "scalar-fp8")
+
+
+# By `quant_algo`.
+_MODELOPT = {
+    "fp8": _by_rows("scalar-fp8", "static"),
+    "w8a16_fp8": _by_rows("scalar-fp8"),
+    "fp8_per_channel_per_token": _by_rows("vector-fp8", "token"),
+    "fp8_pb_wo": Scheme("modelopt-blocks"),
+    "w8a16": _by_rows("vector-int8"),
+    "nvfp4": Scheme("modelopt-nvfp4", 16, True, activations="static"),
+    "w4a16_nvfp4": Scheme("modelopt-nvfp4", 16, True),
+    "mxfp4": Scheme("modelopt-mxfp4", 32, True, activations="block"),
+    "w4a16_mxfp4": Scheme("modelopt-mxfp4", 32, True),
+}
 
 
 def layer_scheme(config: Config, *names: str | None) -> Scheme:
@@ -88,6 +123,8 @@ def layer_scheme(config: Config, *names: str | None) -> Scheme:
     if not isinstance(config, Mapping):
         raise CheckpointError(f"the quantization config must be a dict, not {type(config).__name__}")
     config = plain_keys(config.get("quantization_config") or config.get("compression_config") or config)
+    if rotation := next(filter(config.get, _ROTATIONS), None):
+        raise CheckpointError(f"config key {rotation!r} is set, but rotated weights are not supported")
     scheme = _PARSERS[quant_method(config)](config, [name for name in names if name])
     if scheme is None:
         raise CheckpointError("the quantization config says that this layer is not quantised")
@@ -145,17 +182,32 @@ def _gptq(config: Config, names: Names) -> Scheme | None:
 
 
 def _auto_round(config: Config, names: Names) -> Scheme | None:
-    """AutoRound writes the tensors of GPTQ v1 or of AWQ."""
-    for pattern, overrides in tables(config, "extra_config").items():
-        if any(name == pattern or matches(f"(?:{pattern})$", name) for name in names):
-            config = {**config, **overrides}
-            break
+    """AutoRound writes integers in the tensors of GPTQ or of AWQ, and FP4 in those of compressed-tensors."""
+    layers = table(config, "extra_config")  # it may name every layer, and has only a few patterns
+    matching = (key for key in layers if "*" in key or "\\" in key if any(matches(f"(?:{key})$", n) for n in names))
+    if key := next(filter(layers.__contains__, names), None) or next(matching, None):
+        config = {**config, **table(layers, key)}
+    element = setting(config, "data_type", allowed=["int", "fp", "mx_fp", "mx_fp_rceil", "nv_fp"], default="int")
+    if element != "int":
+        return _auto_round_floats(config, element)
     setting(config, "act_bits", allowed=[16, 32], default=16)
-    setting(config, "data_type", allowed=["int"], default="int")
-    layouts = {"auto_round:auto_gptq": "gptq", "auto_round:auto_awq": "awq"}
-    layout = layouts[setting(config, "packing_format", allowed=layouts)]
-    bits = setting(config, "bits", allowed=[4, 8] if layout == "gptq" else [4])
-    return Scheme(layout, _group_size(config, "group_size"), flag(config, "sym"), bits=bits, lists_groups=False)
+    packing = setting(config, "packing_format", allowed=_AUTO_ROUND_PACKINGS)
+    layout = _AUTO_ROUND_PACKINGS[packing]
+    bits = setting(config, "bits", allowed=[4] if layout == "awq" else [4, 8])
+    group_size = _group_size(config, "group_size")
+    return Scheme(layout, group_size, flag(config, "sym"), bits=bits, lists_groups=packing.endswith("gptqmodel"))
+
+
+def _auto_round_floats(config: Config, element: str) -> Scheme:
+    setting(config, "bits", allowed=[8 if element == "fp" else 4])
+    if element == "fp":
+        setting(config, "packing_format", allowed=["auto_round:fp8_static"])
+        setting(config, "group_size", allowed=[WHOLE_ROW])
+        return _by_rows("vector-fp8", "static")
+    setting(config, "packing_format", allowed=["auto_round:llm_compressor"])
+    layout, activations = ("nvfp4", "static") if element == "nv_fp" else ("mxfp4", "block")
+    block = setting(config, "group_size", allowed=[16 if element == "nv_fp" else 32])
+    return Scheme(f"{layout}-pack-quantized", block, True, activations=activations * (config.get("act_bits") == 4))
 
 
 def _fp8(config: Config, names: Names) -> Scheme | None:
@@ -164,9 +216,7 @@ def _fp8(config: Config, names: Names) -> Scheme | None:
     setting(config, "fmt", allowed=["e4m3"], default="e4m3")
     if config.get("weight_block_size") is None:
         static = setting(config, "activation_scheme", allowed=["dynamic", "static"], default="dynamic") == "static"
-        return Scheme(
-            "scalar-fp8", WHOLE_ROW, True, bits=8, activations="static" if static else "token", per_tensor=True
-        )
+        return _by_rows("scalar-fp8", "static" if static else "token")
     setting(config, "weight_block_size", allowed=[[BLOCK, BLOCK]])
     setting(config, "activation_scheme", allowed=["dynamic"], default="dynamic")
     setting(config, "scale_fmt", allowed=["float", "ue8m0"], default="float")
@@ -181,18 +231,23 @@ def _modelopt(config: Config, names: Names) -> Scheme | None:
     config = {**config, **table(config, "quantization")}  # as in hf_quant_config.json
     if names_module(patterns(config, "ignore") or patterns(config, "exclude_modules"), *names):
         return None
-    algorithm = setting(config, "quant_algo", allowed=["fp8", "nvfp4"])
-    if algorithm == "fp8":
-        return Scheme("scalar-fp8", WHOLE_ROW, True, bits=8, activations="static", per_tensor=True)
-    block = setting(config, "group_size", allowed=[16], default=16)
-    return Scheme("modelopt-nvfp4", block, symmetric=True, activations="static")
+    if setting(config, "quant_algo", allowed=[*_MODELOPT, "mixed_precision"]) == "mixed_precision":
+        if not names:
+            raise CheckpointError("config key 'quant_algo' says that layers differ; pass the layer's name")
+        layers = table(config, "quantized_layers")  # which may list a block of experts as one
+        owners = (name.rsplit(".", up)[0] for name in names for up in range(1 + name.count(".")))
+        if (listed := next(filter(layers.__contains__, owners), None)) is None:
+            return None
+        config = table(layers, listed)
+    scheme = _MODELOPT[setting(config, "quant_algo", allowed=_MODELOPT)]
+    if scheme.group_size != WHOLE_ROW:
+        setting(config, "group_size", allowed=[scheme.group_size], default=scheme.group_size)
+    return scheme
 
 
 def _compressed_tensors(config: Config, names: Names) -> Scheme | None:
     if names and _closeness(patterns(config, "ignore"), names):
         return None
-    if config.get("transform_config"):
-        raise CheckpointError("config key 'transform_config' is set, but rotated weights are not supported")
     if (sparsity := table(config, "sparsity_config").get("format", "dense")) != "dense":
         raise CheckpointError(f"config key 'sparsity_config' has format {sparsity!r}, but only 'dense' is supported")
     groups = list(tables(config, "config_groups").values())
@@ -280,6 +335,14 @@ _PARSERS: dict[str, Callable[[Config, Names], Scheme | None]] = {
     "mxfp4": _mxfp4,
 }
 _UNDERSCORED = ("compressed_tensors", "auto_round")
+_AUTO_ROUND_PACKINGS = {
+    "auto_round:auto_gptq": "gptq",
+    "auto_round:gptq": "gptq",
+    "auto_round": "gptq_v2",
+    "auto_round:gptqmodel": "gptq_v2",
+    "auto_round:auto_awq": "awq",
+    "auto_round:awq": "awq",
+}
 _GPTQ_FORMAT = ("checkpoint_format", "format")
 
 

@@ -30,7 +30,7 @@ def load_weight(tensors: Tensors, quantization_config: Config, *, name: str | No
     selects per-layer settings in the config and appears in errors.
     """
     try:
-        return read(tensors, layer_scheme(quantization_config, name))
+        return read(tensors, layer_scheme(quantization_config, name).as_stored(tensors))
     except CheckpointError as error:
         raise CheckpointError(f"layer {name!r}: {error}" if name else str(error)) from None
 
@@ -104,6 +104,8 @@ def _fp8(tensors: Tensors, scheme: Scheme) -> Fp8Weight:
     spellings = ["weight_scale_inv", "scale"] if scheme.layout == "fp8" else ["weight_scale"]
     key = next((key for key in spellings if key in tensors), spellings[0])
     why = f"'weight' is {[n, k]}, in blocks of {BLOCK} by {BLOCK}"
+    if scheme.layout == "modelopt-blocks" and key in tensors:  # [N/128, 1, K/128, 1], or for a lone block no axes
+        tensors = {key: torch.atleast_2d(tensors[key].squeeze((1, 3)) if tensors[key].dim() == 4 else tensors[key])}
     scales = take(tensors, key, FLOATS + _EXPONENTS, cdiv(n, BLOCK), cdiv(k, BLOCK), why=why)
     if scales.dtype == torch.uint8:
         scales = scales.view(torch.float8_e8m0fnu)

@@ -59,16 +59,16 @@ class RowwiseWeight(QuantizedWeight):
 
     @classmethod
     def read(cls, tensors: Tensors, scheme: Scheme) -> Self:
-        values = take(tensors, "weight", [torch.int8 if scheme.layout == "int-quantized" else E4M3], None, None)
-        (n, k), device = values.shape, values.device
+        values = take(tensors, "weight", [E4M3 if scheme.kind.startswith("fp8") else torch.int8], None, None)
+        (n, k), device, (_, key, *static) = values.shape, values.device, scheme.tensor_names
         if values.dtype == E4M3 and (values.view(torch.uint8) | 0x80).max() == 0xFF:
             raise CheckpointError("tensor 'weight' holds NaN")
         if scheme.per_tensor:
-            scales = positive_scalar(tensors, "weight_scale").expand(n)
+            scales = positive_scalar(tensors, key).expand(n)
         else:
-            scales = finite("weight_scale", take(tensors, "weight_scale", FLOATS, n, 1, why=f"'weight' has {n} rows"))
-        static = positive_scalar(tensors, "input_scale").to(device) if scheme.activations == "static" else None
-        return cls(values.contiguous(), scales.to(device, torch.float32).flatten().contiguous(), static, (n, k))
+            scales = finite(key, take(tensors, key, FLOATS, *_shape_of_scales(scheme, n), why=f"'weight' has {n} rows"))
+        of_input = positive_scalar(tensors, *static).to(device) if static else None
+        return cls(values.contiguous(), scales.to(device, torch.float32).flatten().contiguous(), of_input, (n, k))
 
     @property
     def scheme(self) -> Scheme:
@@ -78,10 +78,14 @@ class RowwiseWeight(QuantizedWeight):
     def write(self, scheme: Scheme) -> dict[str, Tensor]:
         if (scheme.activations == "static") != (self.input_scale is not None):
             raise ArgumentError(f"{self} and the config disagree on whether activations have a static scale")
-        rows = only_value(self, self.scales) if scheme.per_tensor else self.scales[:, None]
-        scales = {"weight_scale": rows} | ({} if self.input_scale is None else {"input_scale": self.input_scale})
-        as_scalars = scheme.layout == "scalar-fp8"
-        return {"weight": self.values} | {key: each.reshape(()) if as_scalars else each for key, each in scales.items()}
+        rows = only_value(self, self.scales) if scheme.per_tensor else self.scales.view(_shape_of_scales(scheme, -1))
+        scales = [each for each in (rows, self.input_scale) if each is not None]
+        scales = [each.reshape(()) for each in scales] if scheme.layout.endswith("scalar-fp8") else scales
+        return dict(zip(scheme.tensor_names, (self.values, *scales), strict=True))
+
+
+def _shape_of_scales(scheme: Scheme, rows: int) -> tuple[int, ...]:
+    return (rows,) if scheme.layout.startswith("vector") else (rows, 1)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

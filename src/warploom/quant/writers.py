@@ -41,7 +41,8 @@ def describe(layers: Mapping[str, Scheme], widths: Collection[int], ignore: Sequ
     """The `quantization_config` for layers of one kind in their default schemes. `widths` are their Ks."""
     schemes = list(dict.fromkeys(layers.values()))
     if schemes[0].layout == "modelopt-nvfp4":
-        return {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16, "ignore": list(ignore)}
+        algorithm = "NVFP4" if schemes[0].activations else "W4A16_NVFP4"
+        return {"quant_method": "modelopt", "quant_algo": algorithm, "group_size": 16, "ignore": list(ignore)}
     groups = {
         f"group_{index}": {
             "targets": [name for name in layers if layers[name] == scheme] if len(schemes) > 1 else ["Linear"],
@@ -101,10 +102,8 @@ def write(weight: QuantizedWeight, scheme: Scheme) -> dict[str, Tensor]:
     if scheme.kind != weight.kind:
         raise ArgumentError(f"{weight} cannot be saved in the {scheme.layout!r} format for {scheme.kind!r}")
     if isinstance(weight, Fp8Weight):
-        return {
-            "weight": weight.values,
-            "weight_scale_inv" if scheme.layout == "fp8" else "weight_scale": weight.scales,
-        }
+        scales = weight.scales[:, None, :, None] if scheme.layout == "modelopt-blocks" else weight.scales
+        return dict(zip(scheme.tensor_names, (weight.values, scales)))
     writer = {"awq": _awq, "gptq": _gptq, "gptq_v2": _gptq, "pack-quantized": _pack_quantized}.get(scheme.layout)
     if writer is None:
         return weight.write(scheme)
