@@ -120,6 +120,13 @@ def test_fp4_activations_are_used_only_if_asked_for(name):
         assert (each.activation_scale is None) == name.endswith("a16")
 
 
+def test_a_group_of_settings_for_attention_alone_changes_no_weight():
+    tensors, config, expected = read_layer("layers/ct_fp8")
+    rounding = {"num_bits": 8, "type": "float", "strategy": "attn_head"}
+    config["config_groups"]["attention"] = {"targets": ["LlamaAttention"], "input_activations": rounding}
+    assert torch.equal(wl.load_weight(tensors, config).dequantize(expected.dtype), expected)
+
+
 def test_modelopt_may_give_each_layer_or_block_of_experts_its_own_kind():
     listed = {"attn.o": {"quant_algo": "FP8"}, "mlp.experts": {"quant_algo": "NVFP4", "group_size": 16}}
     config = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION", "quantized_layers": listed}

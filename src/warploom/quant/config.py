@@ -250,9 +250,9 @@ def _compressed_tensors(config: Config, names: Names) -> Scheme | None:
         return None
     if (sparsity := table(config, "sparsity_config").get("format", "dense")) != "dense":
         raise CheckpointError(f"config key 'sparsity_config' has format {sparsity!r}, but only 'dense' is supported")
-    groups = list(tables(config, "config_groups").values())
-    if not groups or not all(group.get("weights") for group in groups):
-        raise CheckpointError(f"config key 'config_groups' must describe 'weights', but it holds {groups}")
+    given = list(tables(config, "config_groups").values())
+    if not (groups := [group for group in given if group.get("weights")]):  # others round attention's operands
+        raise CheckpointError(f"config key 'config_groups' must describe 'weights', but it holds {given}")
     if names:
         groups = [max(groups, key=lambda group: _closeness(patterns(group, "targets"), names))]
         if not _closeness(patterns(groups[0], "targets"), names):
