@@ -190,9 +190,11 @@ def test_scales_for_other_engines_are_saved_again(tmp_path):
     keys = ["model.layers.0.self_attn.k_scale", "model.layers.0.self_attn.v_proj.v_scale", f"{UP}.input_scale"]
     write_checkpoint(tmp_path / "first", "fp8_block")
     added(*keys)(tmp_path / "first")
+    keys.append("model.layers.0.self_attn.q_zero_point")  # which llm-compressor writes in FP8
+    edit_tensors(tmp_path / "first", lambda found: found.update({keys[-1]: found[keys[0]].to(torch.float8_e4m3fn)}))
     from_pretrained(tmp_path / "first").save_pretrained(tmp_path / "second")
     saved = load_file(tmp_path / "second/model.safetensors")
-    assert [saved[key].item() for key in keys] == [0.25] * 3
+    assert [saved[key].item() for key in keys] == [0.25] * 4
 
 
 def test_modelopt_s_own_settings_are_saved_again(tmp_path):

@@ -38,7 +38,8 @@ class Stored:
 
     @property
     def is_quantized(self) -> bool:
-        narrow = any(each.is_floating_point() and each.element_size() == 1 for each in self.tensors.values())
+        own = (each for leaf, each in self.tensors.items() if leaf not in CALIBRATION)
+        narrow = any(each.is_floating_point() and each.element_size() == 1 for each in own)
         bytes_as_weight = any(
             each.element_size() == 1 for leaf, each in self.tensors.items() if leaf.endswith(("weight", "_blocks"))
         )
