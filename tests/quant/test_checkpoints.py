@@ -184,9 +184,10 @@ def test_fp8_activations_are_declared_only_in_whole_groups(k, declared):
 @pytest.mark.parametrize(("packing", "name"), [("auto_gptq", "gptq_v1_sym_g128"), ("auto_awq", "awq_g128")])
 def test_autoround_s_settings_for_one_layer_are_followed(packing, name):
     tensors, _, expected = read_layer(name)
-    layers = {"mlp.up": {"bits": 4, "group_size": 128}, ".*down": {"bits": 16}}
+    layers = {"mlp.up": {"bits": 4, "group_size": 128}, ".*down": {"bits": 16}, "attn.(q|k)": {"group_size": 128}}
     config = {"quant_method": "auto-round", "packing_format": f"auto_round:{packing}", "extra_config": layers}
     config |= {"bits": 4, "group_size": 32}
     assert torch.equal(load_weight(tensors, config, name="mlp.up").dequantize(), expected)
+    assert torch.equal(load_weight(tensors, config, name="attn.k").dequantize(), expected)
     with pytest.raises(CheckpointError, match="'bits' is 16"):
         load_weight(tensors, config, name="mlp.down")

@@ -183,8 +183,8 @@ def _gptq(config: Config, names: Names) -> Scheme | None:
 
 def _auto_round(config: Config, names: Names) -> Scheme | None:
     """AutoRound writes integers in the tensors of GPTQ or of AWQ, and FP4 in those of compressed-tensors."""
-    layers = table(config, "extra_config")  # it may name every layer, and has only a few patterns
-    matching = (key for key in layers if "*" in key or "\\" in key if any(matches(f"(?:{key})$", n) for n in names))
+    layers = table(config, "extra_config")  # a layer's own name comes before a pattern
+    matching = (key for key in layers if any(matches(f"(?:{key})$", name) for name in names))
     if key := next(filter(layers.__contains__, names), None) or next(matching, None):
         config = {**config, **table(layers, key)}
     element = setting(config, "data_type", allowed=["int", "fp", "mx_fp", "mx_fp_rceil", "nv_fp"], default="int")
