@@ -101,7 +101,7 @@ def _pack_quantized(tensors: Tensors, scheme: Scheme) -> Int4Codes:
 def _fp8(tensors: Tensors, scheme: Scheme) -> Fp8Weight:
     values = take(tensors, "weight", [torch.float8_e4m3fn], None, None)
     n, k = values.shape
-    spellings = ["weight_scale_inv", "scale"] if scheme.layout == "fp8" else ["weight_scale"]
+    _, *spellings = scheme.tensor_names
     key = next((key for key in spellings if key in tensors), spellings[0])
     why = f"'weight' is {[n, k]}, in blocks of {BLOCK} by {BLOCK}"
     if scheme.layout == "modelopt-blocks" and key in tensors:  # [N/128, 1, K/128, 1], or for a lone block no axes
