@@ -191,3 +191,14 @@ def test_autoround_s_settings_for_one_layer_are_followed(packing, name):
     assert torch.equal(load_weight(tensors, config, name="attn.k").dequantize(), expected)
     with pytest.raises(CheckpointError, match="'bits' is 16"):
         load_weight(tensors, config, name="mlp.down")
+
+
+@pytest.mark.parametrize("key", ["modules_to_not_convert", "dynamic"])
+def test_a_long_list_of_patterns_is_not_compiled_again_for_each_layer(key, monkeypatch):
+    tensors, config, expected = read_layer(GPTQ if key == "dynamic" else "awq_g128")
+    names = [f"layers.{number}.router" for number in range(1000)]
+    config = config | {key: {f"-:{name}": {} for name in names} if key == "dynamic" else names}
+    assert_loads(tensors, config, expected, name="layers.0.up")
+    with monkeypatch.context() as patch:
+        patch.setattr("re._compiler.compile", None)
+        assert_loads(tensors, config, expected, name="layers.1.up")

@@ -167,7 +167,7 @@ def _awq(config: Config, names: Names) -> Scheme | None:
 
 def _gptq(config: Config, names: Names) -> Scheme | None:
     for pattern, overrides in tables(config, "dynamic").items():
-        if any(matches(pattern.removeprefix("-:").removeprefix("+:"), name) for name in names):
+        if matches(pattern.removeprefix("-:").removeprefix("+:"), *names):
             if pattern.startswith("-:"):
                 return None
             config = {**config, **plain_keys(overrides)}
@@ -184,7 +184,7 @@ def _gptq(config: Config, names: Names) -> Scheme | None:
 def _auto_round(config: Config, names: Names) -> Scheme | None:
     """AutoRound writes integers in the tensors of GPTQ or of AWQ, and FP4 in those of compressed-tensors."""
     layers = table(config, "extra_config")  # a layer's own name comes before a pattern
-    matching = (key for key in layers if any(matches(f"(?:{key})$", name) for name in names))
+    matching = (key for key in layers if matches(f"(?:{key})$", *names))
     if key := next(filter(layers.__contains__, names), None) or next(matching, None):
         config = {**config, **table(layers, key)}
     element = setting(config, "data_type", allowed=["int", "fp", "mx_fp", "mx_fp_rceil", "nv_fp"], default="int")

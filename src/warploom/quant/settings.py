@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable, Mapping
+from functools import cache
 from typing import Any
 
 from warploom.errors import CheckpointError
@@ -16,18 +17,27 @@ def plain_keys(config: Config) -> dict[str, Any]:
 
 def names_module(wanted: Iterable[str], *names: str) -> bool:
     """Whether a pattern is a run of the dotted parts of a name (`*` matches anything), or `re:` and a regex for it."""
+    dotted = [f".{name}." for name in names]
     return any(
-        matches(pattern[3:], name)
-        if pattern.startswith("re:")
-        else re.search(r"\." + ".*".join(map(re.escape, pattern.split("*"))) + r"\.", f".{name}.")
+        matches(pattern[3:], *names) if pattern.startswith("re:") else any(map(_run_of_parts(pattern).search, dotted))
         for pattern in wanted
-        for name in names
     )
 
 
-def matches(pattern: str, name: str) -> bool:
+def matches(pattern: str, *names: str) -> bool:
+    """Whether it matches the start of any of them."""
+    return any(map(_compiled(pattern).match, names))
+
+
+@cache
+def _run_of_parts(pattern: str) -> re.Pattern[str]:
+    return re.compile(r"\." + ".*".join(map(re.escape, pattern.split("*"))) + r"\.")
+
+
+@cache  # `re` keeps only 512, and each of a model's layers may try more
+def _compiled(pattern: str) -> re.Pattern[str]:
     try:
-        return re.match(pattern, name) is not None
+        return re.compile(pattern)
     except re.error as error:
         raise CheckpointError(f"{pattern!r} is not a valid regular expression: {error}") from None
 
