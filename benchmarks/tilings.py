@@ -3,9 +3,9 @@
 python benchmarks/tilings.py [KIND...] [--shapes 60] [--seed 0] [--within 2] [--suite] [--json FILE] [--target T]
 python benchmarks/tilings.py [KIND...] --fit FILE... [--target T]
 
-A kind is "dense", or one of `wl.quantize`. It times every plan that the model expects within a factor `--within` of its
-choice. Several processes each compile and capture a share of the plans, and take turns on the GPU. `--fit` needs no
-GPU: it prints the rates that best explain saved times. `warploom bench draw` takes none of these models.
+A kind is "dense", "fp8_linear" or one of `wl.quantize`. It times every plan that the model expects within a factor
+`--within` of its choice. Several processes each compile and capture a share of the plans, and take turns on the GPU.
+`--fit` needs no GPU: it prints the rates that best explain saved times. `warploom bench draw` takes none of these models.
 With `--target sm_80` or `sm_89` the plans are that target's, built for the H100.
 """
 
@@ -34,6 +34,7 @@ from warploom.cli.shapes import KINDS, SHAPES
 from warploom.gemm.costs import FITTED, Rates
 from warploom.gemm.plans import Layer, rounded
 from warploom.ops.api import prepare_linear
+from warploom.ops.products import FP8_LINEAR
 from warploom.ops.routes import Prepared
 from warploom.quant.fp4 import Mxfp4Weight, Nvfp4Weight
 from warploom.quant.int4 import Int8Weight
@@ -99,10 +100,13 @@ def weight(take: Callable, kind: str, n: int, k: int) -> wl.quant.Weight:
 
 
 def call(take: Callable, kind: str, m: int, n: int, k: int) -> Prepared:
-    return prepare_linear(take(BF16, m, k), weight(take, kind, n, k))
+    if kind != "fp8_linear":
+        return prepare_linear(take(BF16, m, k), weight(take, kind, n, k))
+    x_scale, w = take(torch.float32, k // 128, m + -m % 4).T[:m], weight(take, "fp8", n, k)
+    return FP8_LINEAR.prepare((take(E4M3, m, k), x_scale, w.values, w.scales, None), (BF16,))
 
 
-SUITES = {"dense": "dense", "int4": "w4a16", "fp8": "fp8"} | {kind: kind for kind in KINDS}
+SUITES = {"dense": "dense", "int4": "w4a16", "fp8": "fp8", "fp8_linear": "fp8"} | {kind: kind for kind in KINDS}
 
 
 class Sample(NamedTuple):

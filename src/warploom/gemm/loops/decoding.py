@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from warploom.dtypes import int32
 from warploom.gemm.costs import Rates, Work
@@ -25,23 +25,23 @@ MOST_DIRECT = 32  # rows of results that a warpgroup stores from its registers, 
 MOST_TOKENS_TO_STREAM = 64  # with more, other blocks are likely to want the same weights from L2
 
 # Numbers of tokens, by rows, splits and blocks on a multiprocessor. With room for two, the next kernel starts early.
-TOKENS = {
+TOKENS: dict[tuple[int, int, int], Sequence[int]] = {
     (64, 1, 2): (40, 48, 56, 64, 72),
     (64, 2, 2): (32, 40, 48, 56, 64, 72, 88),
     (64, 3, 2): (24, 48, 64, 80),
     (64, 4, 2): (32, 48, 64),
-    (64, 1, 1): (80, 104, 128),
-    (64, 2, 1): (64, 112, 128),
+    (64, 1, 1): (72, 80, 88, 104, 120, 128, 144),
+    (64, 2, 1): (64, 72, 80, 88, 96, 112, 128),
     (128, 1, 2): (24, 32, 40, 48, 64),
     (128, 2, 2): (24, 32, 64),
     (128, 3, 2): (24, 40, 64),
-    (128, 1, 1): (80, 96, 112, 128, 144, 160, 176, 192, 208),
-    (128, 2, 1): (64, 96, 112, 128, 144, 176, 192),
+    (128, 1, 1): range(72, 209, 8),
+    (128, 2, 1): (64, 96, 112, 128, 144, 152, 176, 192),
     (128, 3, 1): (104, 128, 160, 192),
     (128, 4, 1): (160,),
-    (192, 1, 1): (32, 48, 64, 80, 104, 128, 144, 160),
-    (192, 2, 1): (64, 80, 104, 128, 160),
-    (256, 1, 1): (48, 64, 80, 96, 112, 128),
+    (192, 1, 1): (32, 48, 64, *range(80, 129, 8), 144, 152, 160),
+    (192, 2, 1): (48, 64, 80, 88, 104, 128, 144, 160),
+    (256, 1, 1): (48, 64, 80, *range(96, 129, 8)),
 }
 WARPS = {64: 4, 128: 8, 192: 12, 256: 8}
 
