@@ -28,9 +28,9 @@ RING_BYTES = 64 << 10  # of weights: a deeper ring streams worse
 
 # Numbers of tokens, by tiles for each warp, warps along N, warps along K, splits, and blocks on a multiprocessor.
 TOKENS = {
-    (2, 1, 4, 1, 2): (1, 4, 8, 16),
+    (2, 1, 4, 1, 2): (1, 4, 8),
     (2, 1, 4, 2, 2): (1, 8, 16),
-    (3, 1, 4, 1, 2): (1, 4, 8, 16),
+    (3, 1, 4, 1, 2): (1, 4, 8),
     (2, 2, 2, 2, 2): (16,),
     (2, 2, 4, 1, 2): (1, 8),
     (3, 2, 2, 1, 2): (8, 16),
