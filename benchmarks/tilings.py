@@ -5,8 +5,8 @@ python benchmarks/tilings.py [KIND...] --fit FILE... [--target T]
 
 A kind is "dense", "fp8_linear" or one of `wl.quantize`. It times every plan that the model expects within a factor
 `--within` of its choice. Several processes each compile and capture a share of the plans, and take turns on the GPU.
-`--fit` needs no GPU: it prints the rates that best explain saved times. `warploom bench draw` takes none of these models.
-With `--target sm_80` or `sm_89` the plans are that target's, built for the H100.
+`--fit` needs no GPU: it prints the rates that best explain saved times. `warploom bench draw` takes none of these
+models. With `--target sm_80` or `sm_89` the plans are that target's, built for the H100.
 """
 
 import argparse
