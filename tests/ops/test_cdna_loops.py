@@ -55,6 +55,7 @@ def test_gfx950_loads_straight_into_lds_and_never_drains(name):
     loop = main_loop(built.build().listing)
     assert loop.covered == loop.products and built.spill_bytes == 0
     assert loop.vector <= GFX950_LIMITS.get(name, 3) * loop.products
+    assert "v_pk_fma_f32" not in built.build().listing  # one form of it is reported to give wrong sums there
     if name != "flatmm":  # whose weights go to registers
         loads = [line for line in loop.instructions if "_load" in line and not line.startswith("s_")]
         assert loads and all(line.endswith("lds") for line in loads) and "s_waitcnt vmcnt(0)" not in loop.instructions
