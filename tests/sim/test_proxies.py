@@ -1,5 +1,7 @@
 """The proxy fences that the compiler adds: where they go, and that the checker reports a kernel without them."""
 
+from itertools import pairwise
+
 import pytest
 import torch
 from hazards import ramp
@@ -10,6 +12,7 @@ import warploom as wl
 from warploom import RaceError, float16, float32, int32
 from warploom.ir.core import walk
 from warploom.isa.sync import FenceProxy
+from warploom.isa.wgmma import WgmmaWait
 from warploom.runtime import modes
 from warploom.runtime.built import BuiltKernel
 
@@ -77,6 +80,15 @@ def test_threads_that_read_a_stage_fence_before_they_release_it():
 
 def test_a_stage_that_only_tensor_cores_read_gets_no_fence():
     assert not ring_fences("tensor cores")
+
+
+def test_a_fence_hides_under_the_product_that_a_release_waits_for():
+    x, weight = torch.ones(128, 2048, dtype=torch.float16), wl.quantize(torch.ones(64, 2048), "fp8")
+    with wl.simulate(sms=1), modes.precompile() as launched:
+        wl.linear(x, weight)
+    statements = list(walk(list(launched)[-1].kernel.body))
+    [after] = [after for fence, after in pairwise(statements) if isinstance(fence, FenceProxy) and fence.added]
+    assert isinstance(after, WgmmaWait)
 
 
 def test_the_authors_fence_is_not_doubled():

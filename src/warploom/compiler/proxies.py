@@ -12,6 +12,7 @@ Bytes that are counted in on an mbarrier arrive after their writer has gone on, 
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence, Set
+from itertools import pairwise
 
 from warploom.ir import core
 from warploom.ir.core import Block, Statement, all_blocks, walk
@@ -25,7 +26,7 @@ from warploom.isa.mbarrier import BarrierArrive, BarrierWait
 from warploom.isa.memory import Load, LoadMatrix, StoreAsync
 from warploom.isa.sync import ClusterArrive, ClusterWait, FenceProxy, Release, SyncWarp, SyncWarps
 from warploom.isa.tma import TmaLoad, TmaStore
-from warploom.isa.wgmma import Wgmma
+from warploom.isa.wgmma import Wgmma, WgmmaWait
 
 Engine = TmaLoad | TmaStore | Wgmma | tcgen05.Mma | tcgen05.Copy
 Signal = SyncWarp | SyncWarps | ClusterArrive | BarrierArrive | CopyArrive | StoreAsync | tcgen05.Commit | Release
@@ -49,9 +50,25 @@ def add_proxy_fences(kernel: Kernel) -> None:
         owing |= {access for access in exposed if not isinstance(access, CopyAsync | StoreAsync)}
         owing |= {s for s in statements if copies and isinstance(s, CopyWait)}
     ends: set[Statement] = {s for s in statements if isinstance(s, Engine if kernel.threads_feed_gemm else TmaLoad)}
-    debts = _Debts(owing, _leading_to(ends, kernel), kernel.target.warp_size)
+    leading = _leading_to(ends, kernel)
+    _fence(kernel, before=set(_waits_just_before(_due(kernel, owing, leading), owing, kernel)))
+    _fence(kernel, before=_due(kernel, owing, leading))
+
+
+def _due(kernel: Kernel, owing: set[Statement], leading: set[Statement]) -> set[Statement]:
+    debts = _Debts(owing, leading, kernel.target.warp_size)
     debts.follow(kernel.body, frozenset(range(kernel.warps)), frozenset())
-    _fence(kernel, before=debts.due)
+    return debts.due
+
+
+def _waits_just_before(due: set[Statement], owing: set[Statement], kernel: Kernel) -> Iterator[Statement]:
+    """A fence that would follow a wait for products goes before it, where the tensor cores hide it."""
+    for block in all_blocks(kernel.body):
+        for wait, following in pairwise(block):
+            if isinstance(wait, WgmmaWait) and not isinstance(following, Looping):
+                inside = set(walk([following]))
+                if inside & due and not inside & owing:
+                    yield wait
 
 
 def _fence(kernel: Kernel, before: Set[Statement] = frozenset(), after: Set[Statement] = frozenset()) -> None:
