@@ -142,6 +142,15 @@ def test_a_residual_is_fetched_for_one_job_after_another(kind, k):
     assert simulation.launched and not any(built.spill_bytes for built in simulation.launched)
 
 
+@pytest.mark.parametrize("gated", [False, True])
+def test_the_block_that_finishes_a_tile_of_packed_weights_applies_the_epilogue(gated):
+    def streamed(plans):
+        return [next(plan for plan in plans if plan.schedule is StreamK and plan.tiling.m >= 104)]
+
+    with wl.simulate(sms=5):
+        check_plans("int4", "cpu", 100, 1536, streamed, gated)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("share", range(3))
 @pytest.mark.parametrize("kind", KINDS)

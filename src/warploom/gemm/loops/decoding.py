@@ -14,6 +14,7 @@ from warploom.gemm.loops.wgmma import inbox_bytes, staging_bytes
 from warploom.gemm.outlet import Outlet
 from warploom.gemm.problem import SLAB, Problem, Tiling, suits_tma
 from warploom.lang.values import cdiv
+from warploom.pipeline import StreamK, Tiles
 from warploom.quant.packing import TILE_K, TILE_N
 from warploom.targets import Target
 
@@ -32,7 +33,7 @@ TOKENS: dict[tuple[int, int, int], Sequence[int]] = {
     (64, 4, 2): (32, 48, 64),
     (64, 1, 1): (72, 80, 88, 104, 120, 128, 144),
     (64, 2, 1): (64, 72, 80, 88, 96, 112, 128),
-    (128, 1, 2): (24, 32, 40, 48, 64),
+    (128, 1, 2): (24, 32, 40, 48),
     (128, 2, 2): (24, 32, 64),
     (128, 3, 2): (24, 40, 64),
     (128, 1, 1): range(72, 209, 8),
@@ -43,6 +44,7 @@ TOKENS: dict[tuple[int, int, int], Sequence[int]] = {
     (192, 2, 1): (48, 64, 80, 88, 104, 128, 144, 160),
     (256, 1, 1): (48, 64, 80, *range(96, 129, 8)),
 }
+STREAMED = 72, 88, 104, 112, 120, 128  # numbers of tokens. With more, adding the parts spills
 WARPS = {64: 4, 128: 8, 192: 12, 256: 8}
 
 
@@ -96,6 +98,12 @@ class Decoding(MainLoop):
     @staticmethod
     def gates(t: Tiling, format: Packed) -> bool:
         return True
+
+    @staticmethod
+    def schedules(t: Tiling) -> list[type[Tiles]]:
+        """Narrower tiles spend more on each step than stream-K saves, and wider ones more on their parts."""
+        streams = (t.n, t.splits, t.blocks_per_sm) == (128, 1, 1) and t.m in STREAMED
+        return MainLoop.schedules(t) + [StreamK] * streams
 
     @staticmethod
     def work(t: Tiling, format: Packed) -> Work:

@@ -43,7 +43,7 @@ WIDTHS: dict[tuple[int, bool], dict[tuple[int, int], Sequence[int]]] = {
     (256, True): {(1, 1): (136, 144, 152, 160)},
 }
 # As width, depth and splits: for a few rows, and for groups of one or two.
-DEEP, LONE = [(16, 256, 2)], [(8, 128, 1), (8, 256, 1), (8, 256, 2)]
+DEEP, LONE = [(8, 256, 2), (16, 256, 2)], [(8, 128, 1), (8, 256, 1)]
 
 
 class Wgmma(MainLoop):
