@@ -1,7 +1,7 @@
 """Tokens a second through transformers' `generate`, for models of published shapes with random weights.
 
-Each figure is a whole greedy call at batch 1, its prompt included: the best of two, after one to warm up. "bf16" keeps
-transformers' own layers and experts, and gets the same `wl.speed_up`.
+Each figure is a whole greedy call at batch 1, its prompt included: the best of a few, after one to warm up. "bf16"
+keeps transformers' own layers and experts, and gets the same `wl.speed_up`.
 """
 
 import argparse
@@ -47,27 +47,31 @@ def build(name, kind):
     return model if kind == "bf16" else wl.quantize_model(model, kind, progress=False)
 
 
-def tokens_a_second(model, tokens):
-    prompt, times = torch.arange(PROMPT, device="cuda")[None], []
-    for count in 3, tokens, tokens:
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=count, do_sample=False)
-        torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-    return tokens / min(times[1:])
-
-
-def measure(name, kind):
-    """Tokens a second as loaded and sped up; the seconds that `speed_up` took; and the peak GB after it."""
-    model = build(name, kind)
-    eager = tokens_a_second(model, EAGER_TOKENS)
+def seconds(model, tokens):
+    prompt = torch.arange(PROMPT, device="cuda")[None]
+    torch.cuda.synchronize()
     start = time.perf_counter()
+    model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=tokens, do_sample=False)
+    torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def tokens_a_second(models, tokens, rounds):
+    """The models take turns, so that the host's changes of pace fall on all alike."""
+    for model in models:
+        seconds(model, 3)
+    times = [[seconds(model, tokens) for model in models] for _ in range(rounds)]
+    return [tokens / min(own) for own in zip(*times)]
+
+
+def sped_up(name, kind):
+    """Tokens a second; the seconds that `speed_up` took; and the peak GB after it."""
+    model, start = build(name, kind), time.perf_counter()
     wl.speed_up(model)
     setup = time.perf_counter() - start
     gc.collect()
     torch.cuda.reset_peak_memory_stats()
-    return (eager, tokens_a_second(model, FAST_TOKENS)), setup, torch.cuda.max_memory_allocated() / 1e9
+    return *tokens_a_second([model], FAST_TOKENS, rounds=2), setup, torch.cuda.max_memory_allocated() / 1e9
 
 
 def main():
@@ -80,9 +84,10 @@ def main():
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n")
     print("| Model | Weights | Eager | `speed_up` | Its seconds | Peak GB |\n|---|---|--:|--:|--:|--:|")
     for name in options.models:
-        baseline = None
-        for kind in "bf16", *options.only:
-            rates, setup, memory = measure(name, kind)
+        kinds, baseline = ["bf16", *options.only], None
+        for kind, eager in zip(kinds, tokens_a_second([build(name, kind) for kind in kinds], EAGER_TOKENS, rounds=5)):
+            fast, setup, memory = sped_up(name, kind)
+            rates = eager, fast
             baseline = baseline or rates
             cells = " | ".join(f"{rate:.1f} ({rate / base:.2f}x)" for rate, base in zip(rates, baseline))
             print(f"| {name} | {kind} | {cells} | {setup:.1f} | {memory:.1f} |", flush=True)
