@@ -101,7 +101,7 @@ class Decoding(MainLoop):
 
     @staticmethod
     def schedules(t: Tiling) -> list[type[Tiles]]:
-        """Narrower tiles spend more on each step than stream-K saves, and wider ones more on their parts."""
+        """On an H100, stream-K's largest gains were all with tiles of 128 rows."""
         streams = (t.n, t.splits, t.blocks_per_sm) == (128, 1, 1) and t.m in STREAMED
         return MainLoop.schedules(t) + [StreamK] * streams
 
