@@ -105,12 +105,13 @@ class Promoted(MainLoop):
             for step in self.range(job.first, job.end, unroll=1):
                 for part in self.static_range(ahead):
                     start(part, stage)
-                for part, (block, slab, across) in enumerate(parts):
+                for part, (_, slab, across) in enumerate(parts):
                     last, current = part + 1 == len(parts), stage
                     if part + ahead < len(parts):
                         start(part + ahead, stage)
-                    # The reading of its scales, and the wait for the next stage, hide under this product.
-                    factors = self.factors(stage, block, rows[slab], job.column, across)
+                    # A stage's scales are read under its first product, and the next stage is awaited under its last.
+                    if part == 0:
+                        factors = [self.factors(stage, block, rows[s], job.column, y) for block, s, y in parts]
                     if last and step + 1 < job.end:
                         stage = self.take(cursor)
                     if part == 0:
@@ -120,7 +121,7 @@ class Promoted(MainLoop):
                         ring.release(current)
                     product = products[part % len(products)].read().reshape(*self.shape)
                     total, columns = totals[slab], slice(across // run, across // run + runs)
-                    total[:, columns] = product * factors + total[:, columns]
+                    total[:, columns] = product * factors[part] + total[:, columns]
             for total, row in zip(totals, rows, strict=True):
                 for sums, y in self.schedule.summed(total.reshape(SLAB, t.y).to(float32), t.warpgroups, group):
                     self.put(outlet, sums, job, row, y)
